@@ -1,0 +1,162 @@
+// gatefuse._native: the C ABI on raw addresses, so that one module serves every framework and is
+// linked against none. python/gatefuse/_native.pyi describes the arguments.
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <string>
+
+#include "gatefuse/gatefuse.hpp"
+#include "openmp.hpp"
+
+namespace nb = nanobind;
+
+namespace gatefuse::python {
+namespace {
+
+using Integers = std::array<int64_t, GF_MAX_RANK>;
+
+// A rank past the limit is left for the library to refuse, which it does before reading these.
+void read_integers(const nb::tuple& given, Integers& integers) {
+  for (size_t i = 0; i < std::min(given.size(), integers.size()); ++i) {
+    integers[i] = nb::cast<int64_t>(given[i]);
+  }
+}
+
+class Tensor {
+ public:
+  explicit Tensor(nb::handle description) : present_(!description.is_none()) {
+    if (!present_) return;
+    const auto fields = nb::cast<nb::tuple>(description);
+    const auto shape = nb::cast<nb::tuple>(fields[1]);
+    read_integers(shape, shape_);
+    read_integers(nb::cast<nb::tuple>(fields[2]), strides_);
+    const auto dtype = nb::cast<int>(fields[3]);
+    const auto device = nb::cast<int>(fields[4]);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as integers
+    tensor_ = {reinterpret_cast<void*>(nb::cast<uintptr_t>(fields[0])),
+               device < 0 ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, device},
+               static_cast<int32_t>(shape.size()),
+               {static_cast<uint8_t>(dtype >> 8), static_cast<uint8_t>(dtype), 1},
+               shape_.data(),
+               strides_.data(),
+               0};
+  }
+  Tensor(const Tensor&) = delete;
+  Tensor& operator=(const Tensor&) = delete;
+  ~Tensor() = default;
+
+  operator const DLTensor*() const { return present_ ? &tensor_ : nullptr; }
+
+ private:
+  bool present_;
+  DLTensor tensor_{};
+  Integers shape_;
+  Integers strides_;
+};
+
+class Output {
+ public:
+  explicit Output(nb::handle description) : data_(description), output_{sizeof(gf_output), data_} {}
+
+  operator const gf_output*() const { return output_.data != nullptr ? &output_ : nullptr; }
+
+ private:
+  Tensor data_;
+  gf_output output_;
+};
+
+gf_options read_options(const nb::tuple& fields) {
+  gf_options options{sizeof(gf_options)};
+  options.activation.id = nb::cast<int32_t>(fields[0]);
+  for (const nb::handle value : fields[1]) {
+    const int32_t index = options.activation.param_count++;
+    if (index < GF_MAX_PARAMS) options.activation.params[index] = nb::cast<float>(value);
+  }
+  options.layout = nb::cast<int64_t>(fields[2]);
+  options.block_size = nb::cast<int64_t>(fields[3]);
+  return options;
+}
+
+gf::Context read_context(const nb::tuple& fields) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give streams as integers
+  gf::Context context(reinterpret_cast<void*>(nb::cast<uintptr_t>(fields[0])));
+  context.disable_pdl = nb::cast<bool>(fields[1]) ? 0 : 1;
+  context.threads = nb::cast<int32_t>(fields[2]);
+  if (nb::cast<bool>(fields[3])) context.parallel_for = openmp_parallel_for();
+  return context;
+}
+
+void forward(nb::handle gate, nb::handle up, nb::handle y, const nb::tuple& given_options,
+             const nb::tuple& given_context) {
+  const Tensor gate_tensor(gate);
+  const Tensor up_tensor(up);
+  const Output y_output(y);
+  const gf_options options = read_options(given_options);
+  const gf::Context context = read_context(given_context);
+  const nb::gil_scoped_release unlocked;
+  gf::check(gf_forward(gate_tensor, up_tensor, y_output, &options, &context));
+}
+
+void backward(nb::handle dy, nb::handle gate, nb::handle up, nb::handle dgate, nb::handle dup,
+              const nb::tuple& given_options, const nb::tuple& given_context) {
+  const Tensor dy_tensor(dy);
+  const Tensor gate_tensor(gate);
+  const Tensor up_tensor(up);
+  const Output dgate_output(dgate);
+  const Output dup_output(dup);
+  const gf_options options = read_options(given_options);
+  const gf::Context context = read_context(given_context);
+  const nb::gil_scoped_release unlocked;
+  gf::check(gf_backward(dy_tensor, gate_tensor, up_tensor, dgate_output, dup_output, &options,
+                        &context));
+}
+
+nb::list activations() {
+  nb::list result;
+  for (int32_t index = 0; index < gf_activation_count(); ++index) {
+    gf_activation_info info{sizeof(gf_activation_info)};
+    gf::check(gf_activation_describe(index, &info));
+    nb::list params;
+    for (int32_t i = 0; i < info.param_count; ++i) {
+      const gf_param_info& param = info.params[i];
+      params.append(
+          nb::make_tuple(param.name, param.rule, param.lowest, param.highest, param.default_value));
+    }
+    result.append(nb::make_tuple(info.id, info.name, info.aliases, info.gate_formula,
+                                 info.up_formula != nullptr ? info.up_formula : "", params));
+  }
+  return result;
+}
+
+const char* backend_info(int32_t device_type) {
+  const char* description = nullptr;
+  gf::check(gf_backend_info(device_type, &description));
+  return description;
+}
+
+void raise_in_python(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const gf::Error& error) {
+    const bool callers_fault = error.status() == GF_INVALID_ARGUMENT ||
+                               error.status() == GF_UNSUPPORTED;
+    PyErr_SetString(callers_fault ? PyExc_ValueError : PyExc_RuntimeError, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace gatefuse::python
+
+NB_MODULE(_native, module) {
+  using namespace gatefuse::python;
+  const auto optional = nb::arg().none();
+  nb::register_exception_translator(raise_in_python);
+  module.attr("version") = gf_version();
+  module.def("activations", activations);
+  module.def("find_activation", [](const char* name) { return gf::Activation(name).id; });
+  module.def("backend_info", backend_info);
+  module.def("forward", forward, nb::arg(), optional, nb::arg(), nb::arg(), nb::arg());
+  module.def("backward", backward, nb::arg(), nb::arg(), optional, nb::arg(), optional, nb::arg(),
+             nb::arg());
+}

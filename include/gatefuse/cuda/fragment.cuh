@@ -1,0 +1,78 @@
+// A few adjacent elements on their way between memory and FP32 registers.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "gatefuse/cuda/ptx/convert.cuh"
+#include "gatefuse/cuda/ptx/memory.cuh"
+#include "gatefuse/problem.hpp"
+
+#define GF_DEVICE __device__ __forceinline__
+
+namespace gatefuse::cuda {
+
+// A kernel's element type is either fixed when it is compiled, or read for each operand.
+template <Dtype kDtype>
+struct Fixed {
+  static constexpr int kMaxBytes = size_of(kDtype);
+  static GF_DEVICE Dtype dtype(Dtype /*given*/) { return kDtype; }
+};
+
+struct Mixed {
+  static constexpr int kMaxBytes = 4;
+  static GF_DEVICE Dtype dtype(Dtype given) { return given; }
+};
+
+// Loading is apart from unpacking, so that a thread has all its loads in flight before it waits.
+template <class Type, int kCount>
+class Fragment {
+ public:
+  GF_DEVICE void load(const std::byte* address, Dtype given) {
+    if constexpr (Type::kMaxBytes == 4) {
+      if (Type::dtype(given) == Dtype::kF32) return ptx::load_global<4 * kCount>(address, words_);
+    }
+    ptx::load_global<2 * kCount>(address, words_);
+  }
+
+  GF_DEVICE void unpack(float* values, Dtype given) const {
+    const Dtype dtype = Type::dtype(given);
+    if (Type::kMaxBytes == 4 && dtype == Dtype::kF32) {
+      GF_UNROLL
+      for (int i = 0; i < kWords; ++i) values[i] = __uint_as_float(words_[i]);
+      return;
+    }
+    GF_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      const uint32_t pair = words_[i / 2];
+      float high = __uint_as_float(pair & 0xFFFF0000);
+      values[i] = __uint_as_float(pair << 16);
+      if (dtype == Dtype::kF16) ptx::from_f16x2(pair, values[i], high);
+      if constexpr (kCount > 1) values[i + 1] = high;
+    }
+  }
+
+  static GF_DEVICE void store(std::byte* address, const float* values, Dtype given) {
+    const Dtype dtype = Type::dtype(given);
+    uint32_t words[kWords];
+    if constexpr (Type::kMaxBytes == 4) {
+      if (dtype == Dtype::kF32) {
+        GF_UNROLL
+        for (int i = 0; i < kCount; ++i) words[i] = __float_as_uint(values[i]);
+        return ptx::store_global<4 * kCount>(address, words);
+      }
+    }
+    GF_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      const float high = kCount > 1 ? values[i + 1] : 0;
+      words[i / 2] =
+          dtype == Dtype::kF16 ? ptx::to_f16x2(values[i], high) : ptx::to_bf16x2(values[i], high);
+    }
+    ptx::store_global<2 * kCount>(address, words);
+  }
+
+ private:
+  static constexpr int kWords = ceil_div(kCount * Type::kMaxBytes, 4);
+  uint32_t words_[kWords];
+};
+
+}  // namespace gatefuse::cuda

@@ -1,0 +1,26 @@
+// Conversions between FP32 and pairs of narrower floats. All round to nearest, ties to even.
+#pragma once
+
+#include <cstdint>
+
+namespace gatefuse::ptx {
+
+__device__ __forceinline__ uint32_t to_bf16x2(float low, float high) {
+  uint32_t result;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(low), "f"(high));
+  return result;
+}
+
+__device__ __forceinline__ uint32_t to_f16x2(float low, float high) {
+  uint32_t result;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(low), "f"(high));
+  return result;
+}
+
+__device__ __forceinline__ void from_f16x2(uint32_t pair, float& low, float& high) {
+  asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+}
+
+}  // namespace gatefuse::ptx

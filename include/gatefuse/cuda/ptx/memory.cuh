@@ -1,0 +1,48 @@
+// Loads and stores of global memory that is touched once. They avoid the read-only path, because
+// an output may be an input's memory.
+#pragma once
+
+#include <cstdint>
+
+#ifndef GF_LD
+#define GF_LD "ld.global"
+#endif
+#ifndef GF_ST
+#define GF_ST "st.global"
+#endif
+
+namespace gatefuse::ptx {
+
+// `address` is a multiple of kBytes. Fewer than four bytes go to the low end of words[0].
+template <int kBytes>
+__device__ __forceinline__ void load_global(const void* address, uint32_t* words) {
+  if constexpr (kBytes == 16) {
+    asm volatile(GF_LD ".v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address));
+  } else if constexpr (kBytes == 8) {
+    asm volatile(GF_LD ".v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address));
+  } else if constexpr (kBytes == 4) {
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(words[0]) : "l"(address));
+  } else {
+    static_assert(kBytes == 2);
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(words[0]) : "l"(address));
+  }
+}
+
+template <int kBytes>
+__device__ __forceinline__ void store_global(void* address, const uint32_t* words) {
+  if constexpr (kBytes == 16) {
+    asm volatile(GF_ST ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  } else if constexpr (kBytes == 8) {
+    asm volatile(GF_ST ".v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
+  } else if constexpr (kBytes == 4) {
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(words[0]));
+  } else {
+    static_assert(kBytes == 2);
+    asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(words[0]));
+  }
+}
+
+}  // namespace gatefuse::ptx

@@ -1,0 +1,105 @@
+"""The calls that every framework shares: allocate the outputs, describe the tensors, run."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from gatefuse import _native
+from gatefuse._activation import DEFINITIONS
+from gatefuse._spec import Spec
+
+Array = TypeVar("Array")
+
+# DLPack's type code << 8 | bits, by the name that NumPy, ml_dtypes and PyTorch all use.
+DTYPE_CODES = {"float32": 2 << 8 | 32, "float16": 2 << 8 | 16, "bfloat16": 4 << 8 | 16}
+
+
+def wrong_dtype(name: str, dtype: object) -> TypeError:
+    return TypeError(
+        f"{name} has the dtype {dtype}; it must be float32, float16 or bfloat16. Convert it first."
+    )
+
+
+def gradient_buffers(out: Any, has_up: bool) -> tuple[Any, Any]:
+    """Splits a backward call's `out` into dgate and dup."""
+    if not has_up or out is None:
+        return out, None
+    if not isinstance(out, (tuple, list)) or len(out) != 2 or out[0] is None or out[1] is None:
+        raise TypeError("gate and up are two tensors, so out must be a pair (dgate, dup).")
+    return out[0], out[1]
+
+
+class Framework(ABC, Generic[Array]):
+    @abstractmethod
+    def describe(self, array: Array, name: str) -> _native.Tensor:
+        """Refuses what the library cannot read."""
+
+    @abstractmethod
+    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+        """A dense array on the device of `like`."""
+
+    @abstractmethod
+    def dtype(self, dtype: Any, name: str) -> Any:
+        """The framework's own object for a dtype or its name. Refuses unsupported ones."""
+
+    @abstractmethod
+    def context(self, device: int) -> _native.Context: ...
+
+    def new_y(self, spec: Spec, gate: Any, up: Any, dtype: Any) -> Array:
+        if dtype is None:
+            dtype = gate.dtype
+            if up is not None and up.dtype != dtype:
+                dtype = self.dtype("float32", "y")  # the only type that holds both
+        else:
+            dtype = self.dtype(dtype, "out_dtype")
+        return self.empty(gate, spec.output_shape(gate.shape), dtype)
+
+    def new_gradient(self, x: Any, dtype: Any) -> Array:
+        return self.empty(x, x.shape, x.dtype if dtype is None else self.dtype(dtype, "out_dtype"))
+
+    def forward(
+        self, spec: Spec, gate: Array, up: Array | None, y: Array | None, dtype: Any
+    ) -> Array:
+        gate_view = self.describe(gate, "gate")
+        up_view = None if up is None else self.describe(up, "up")
+        if y is None:
+            y = self.new_y(spec, gate, up, dtype)
+        y_view = self._describe_output(y, dtype)
+        _native.forward(gate_view, up_view, y_view, _options(spec), self.context(gate_view[4]))
+        return y
+
+    def backward(
+        self, spec: Spec, dy: Array, gate: Array, up: Array | None, out: Any, dtype: Any
+    ) -> list[Array]:
+        """Returns dgate, and dup if there is an `up`."""
+        dy_view = self.describe(dy, "dy")
+        gate_view = self.describe(gate, "gate")
+        up_view = None if up is None else self.describe(up, "up")
+        dgate, dup = gradient_buffers(out, up is not None)
+        if out is None:
+            dgate = self.new_gradient(gate, dtype)
+            dup = None if up is None else self.new_gradient(up, dtype)
+        _native.backward(
+            dy_view,
+            gate_view,
+            up_view,
+            self._describe_output(dgate, dtype),
+            None if dup is None else self._describe_output(dup, dtype),
+            _options(spec),
+            self.context(gate_view[4]),
+        )
+        return [dgate] if dup is None else [dgate, dup]
+
+    def _describe_output(self, out: Any, dtype: Any) -> _native.Tensor:
+        view = self.describe(out, "out")
+        if dtype is not None and out.dtype != self.dtype(dtype, "out_dtype"):
+            raise ValueError(
+                f"out has the dtype {out.dtype} but out_dtype is {dtype}. Leave one of them out."
+            )
+        return view
+
+
+def _options(spec: Spec) -> _native.Options:
+    return DEFINITIONS[spec.act].id, spec.params, spec.layout, spec.block_size

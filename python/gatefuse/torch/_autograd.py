@@ -1,0 +1,40 @@
+"""The gradient of `glu`, for the operator and for calls that skip the dispatcher."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from gatefuse.torch import _ops
+from gatefuse.torch._dispatch import is_direct, needs_gradient
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.spec = inputs[3:]
+
+
+def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    gate, up = ctx.saved_tensors
+    direct = is_direct(dy, gate, up) and not needs_gradient(dy, gate, up)
+    gradients = (_ops.run_backward if direct else _ops.backward)(dy, gate, up, None, *ctx.spec)
+    return *gradients, *[None] * (3 + len(ctx.spec) - len(gradients))
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
+    raise NotImplementedError(
+        "gatefuse has no second derivatives. Use PyTorch's own operators where you need them."
+    )
+
+
+torch.library.register_autograd(_ops.forward, _gradients, setup_context=_save)
+torch.library.register_autograd(_ops.backward, _refuse_second_derivative)
+
+
+class DirectGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs, None)
+        return _ops.run_forward(*inputs)
+
+    backward = staticmethod(_gradients)

@@ -1,0 +1,54 @@
+"""Decides whether a call may skip PyTorch's dispatcher, which costs more than a kernel launch."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def check_tensors(**tensors: Tensor | None) -> None:
+    """Names the argument at fault, which the dispatcher's own errors do not."""
+    for name, tensor in tensors.items():
+        if tensor is None or isinstance(tensor, torch.fx.Proxy):
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor.")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} is sparse or nested; it must be an ordinary strided tensor.")
+        if not is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(
+                f"{name} carries a tangent, but gatefuse has no forward-mode derivative."
+            )
+
+
+def is_direct(*tensors: Tensor | None) -> bool:
+    """Whether these are plain tensors in memory, and nothing traces or transforms the call."""
+    if is_compiling():
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _ORDINARY
+            or not (tensor.is_cuda or tensor.is_cpu)
+            or not torch._C._has_storage(tensor)
+            or tensor.is_nested
+            or tensor.is_neg()
+        ):
+            return False
+    return not (
+        has_torch_function(tensors)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False

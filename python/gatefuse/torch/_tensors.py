@@ -1,0 +1,47 @@
+"""Hands PyTorch's tensors, streams and threads to the library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatefuse import _native, _runtime
+from gatefuse._framework import DTYPE_CODES, Framework, wrong_dtype
+
+_CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
+
+
+def get_num_threads() -> int:
+    """The most CPU threads that a call uses: PyTorch's number, unless `set_num_threads` set one."""
+    return _runtime.threads or torch.get_num_threads()
+
+
+class PyTorch(Framework[Tensor]):
+    def describe(self, array: Tensor, name: str) -> _native.Tensor:
+        code = _CODES.get(array.dtype)
+        if code is None:
+            raise wrong_dtype(name, array.dtype)
+        return array.data_ptr(), array.shape, array.stride(), code, array.get_device()
+
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
+        return like.new_empty(shape, dtype=dtype)
+
+    def dtype(self, dtype: Any, name: str) -> Any:
+        result = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+        if result not in _CODES:
+            raise wrong_dtype(name, dtype)
+        return result
+
+    def context(self, device: int) -> _native.Context:
+        if device >= 0:
+            # torch.cuda.current_stream takes longer than the launch itself.
+            return torch._C._cuda_getCurrentRawStream(device), _runtime.pdl, 0, False
+        available = torch.get_num_threads()
+        threads = _runtime.threads or available
+        return 0, False, threads, threads <= available
+
+
+TORCH = PyTorch()

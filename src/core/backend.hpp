@@ -1,0 +1,30 @@
+// What the core asks of a back end. The CUDA one crosses a library boundary, so it reports a
+// failure as a status and a message, never as an exception.
+#pragma once
+
+#include "gatefuse/problem.hpp"
+
+namespace gatefuse {
+
+struct Outcome {
+  gf_status status = GF_OK;
+  const char* message = "";  // valid until this thread's next call into the back end
+};
+
+struct Backend {
+  // These two come first and never move, so that a table from another build is recognized.
+  const char* version = GATEFUSE_VERSION;
+  size_t problem_bytes = sizeof(Problem);
+
+  // On success, the message describes the hardware.
+  Outcome (*describe)() = nullptr;
+  Outcome (*elementwise)(const Problem& problem, int device_id,
+                         const gf_context& context) = nullptr;
+};
+
+const Backend& cpu_backend();
+
+// Loads the CUDA library on first use, or fails with the reason.
+const Backend& cuda_backend();
+
+}  // namespace gatefuse

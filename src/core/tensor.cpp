@@ -1,0 +1,152 @@
+#include "core/tensor.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <ostream>
+#include <string>
+
+#include "core/error.hpp"
+
+namespace gatefuse {
+namespace {
+
+// Copied as an integer, since the caller's value may lie outside the enum.
+int device_type_of(const DLDevice& device) {
+  int type = 0;
+  std::memcpy(&type, &device.device_type, sizeof(type));
+  return type;
+}
+
+DLDevice read_device(const DLDevice& device, const char* name) {
+  const int type = device_type_of(device);
+  if (type == kDLCPU || type == kDLCUDAHost) return {kDLCPU, 0};
+  if (type != kDLCUDA && type != kDLCUDAManaged) {
+    fail(GF_UNSUPPORTED, name, " has the device type ", type,
+         "; gatefuse runs on kDLCPU and kDLCUDA. Move the tensor to one of them.");
+  }
+  if (device.device_id < 0) {
+    refuse(name, " has the device id ", device.device_id, "; ids count from 0.");
+  }
+  return {kDLCUDA, device.device_id};
+}
+
+std::string device_name(const DLDevice& device) {
+  return device.device_type == kDLCPU ? "cpu" : "cuda:" + std::to_string(device.device_id);
+}
+
+Dtype read_dtype(const DLDataType& dtype, const char* name) {
+  if (dtype.lanes == 1) {
+    if (dtype.code == kDLFloat && dtype.bits == 32) return Dtype::kF32;
+    if (dtype.code == kDLFloat && dtype.bits == 16) return Dtype::kF16;
+    if (dtype.code == kDLBfloat && dtype.bits == 16) return Dtype::kBF16;
+  }
+  fail(GF_UNSUPPORTED, name, " has the type (code ", int{dtype.code}, ", bits ", int{dtype.bits},
+       ", lanes ", dtype.lanes, "); it must be float32, float16 or bfloat16. Convert it first.");
+}
+
+void read_shape(const DLTensor& given, Tensor& tensor) {
+  if (given.ndim < 0 || given.ndim > GF_MAX_RANK) {
+    refuse(tensor.name, " has rank ", given.ndim, "; it must be from 0 to ", int{GF_MAX_RANK},
+           ". Merge some leading axes.");
+  }
+  if (given.ndim > 0 && given.shape == nullptr) {
+    refuse(tensor.name, ".shape is null; it must hold ", given.ndim, " sizes.");
+  }
+  Shape& shape = tensor.shape;
+  shape.rank = given.ndim;
+  std::copy_n(given.shape, shape.rank, shape.sizes.begin());
+
+  // An empty axis does not excuse the others, whose product back ends may still take.
+  int64_t product = 1;
+  bool empty = false;
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    const int64_t size = shape.sizes[axis];
+    if (size < 0) refuse(tensor.name, " has shape ", shape, "; no size may be negative.");
+    empty |= size == 0;
+    if (__builtin_mul_overflow(product, std::max<int64_t>(size, 1), &product) ||
+        product > kMaxElements) {
+      refuse(tensor.name, " has shape ", shape, "; the limit is 2^48 elements. Split the call.");
+    }
+  }
+  tensor.elements = empty ? 0 : product;
+}
+
+void read_strides(const DLTensor& given, Tensor& tensor) {
+  const int64_t element_bytes = size_of(tensor.dtype);
+  tensor.end_byte = element_bytes;
+  int64_t dense_stride = 1;
+  for (int axis = tensor.shape.rank - 1; axis >= 0; --axis) {
+    const int64_t size = tensor.shape.sizes[axis];
+    if (size == 1) continue;
+    const int64_t stride = given.strides != nullptr ? given.strides[axis] : dense_stride;
+    dense_stride *= size;
+    int64_t reach = 0;
+    if (__builtin_mul_overflow(stride, (size - 1) * element_bytes, &reach) ||
+        reach > kMaxSpanBytes || reach < -kMaxSpanBytes) {
+      refuse(tensor.name, " has the stride ", stride, " on axis ", axis, " of shape ", tensor.shape,
+             "; an axis may span at most 2^56 bytes. Strides count elements, not bytes.");
+    }
+    tensor.stride_bytes[axis] = stride * element_bytes;
+    (reach < 0 ? tensor.first_byte : tensor.end_byte) += reach;
+  }
+}
+
+void read_address(const DLTensor& given, Tensor& tensor) {
+  if (given.data == nullptr) {
+    refuse(tensor.name, ".data is null, but its shape ", tensor.shape, " is not empty.");
+  }
+  const auto base = reinterpret_cast<uintptr_t>(given.data);
+  uintptr_t address = 0;
+  uintptr_t edge = 0;
+  if (__builtin_add_overflow(base, given.byte_offset, &address) ||
+      __builtin_add_overflow(address, tensor.first_byte, &edge) ||
+      __builtin_add_overflow(address, tensor.end_byte, &edge)) {
+    refuse(tensor.name, " at ", given.data, " with byte_offset ", given.byte_offset,
+           " reaches outside the address space. Check its offset and strides.");
+  }
+  tensor.data = static_cast<std::byte*>(given.data) + given.byte_offset;
+  if (address % size_of(tensor.dtype) != 0) {
+    refuse(tensor.name, " starts at ", static_cast<void*>(tensor.data),
+           "; the address must be a multiple of the element size, ", size_of(tensor.dtype), ".");
+  }
+}
+
+}  // namespace
+
+Tensor read_tensor(const DLTensor* given, const char* name) {
+  if (given == nullptr) refuse(name, " is null; this call needs that tensor.");
+  Tensor tensor;
+  tensor.name = name;
+  tensor.device = read_device(given->device, name);
+  tensor.dtype = read_dtype(given->dtype, name);
+  read_shape(*given, tensor);
+  if (tensor.elements > 0) {
+    read_strides(*given, tensor);
+    read_address(*given, tensor);
+  }
+  return tensor;
+}
+
+void require_shape(const Tensor& tensor, const Shape& shape, const Tensor& source,
+                   const char* rule) {
+  if (tensor.shape == shape) return;
+  refuse(tensor.name, " has shape ", tensor.shape, " but ", source.name, " has shape ",
+         source.shape, "; it must be ", shape, ". ", rule);
+}
+
+void require_same_device(const Tensor& tensor, const Tensor& other) {
+  if (tensor.device.device_type == other.device.device_type &&
+      tensor.device.device_id == other.device.device_id) {
+    return;
+  }
+  refuse(tensor.name, " is on the device ", device_name(tensor.device), " but ", other.name,
+         " is on ", device_name(other.device), "; a call runs on one device. Move one of them.");
+}
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  out << '[';
+  for (int axis = 0; axis < shape.rank; ++axis) out << (axis > 0 ? ", " : "") << shape.sizes[axis];
+  return out << ']';
+}
+
+}  // namespace gatefuse

@@ -1,0 +1,136 @@
+#include "cpu/loops.hpp"
+
+#include <strings.h>
+
+#include <cstdlib>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "core/error.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/loops.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/codec-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatefuse::cpu::HWY_NAMESPACE {
+
+static_assert(kStep % kRealLanes == 0);
+
+template <class Definition, Direction kDirection, class Codec>
+void activate_loop(const Strip& given) {
+  const Strip strip = given;  // a copy, which no store can change
+  const auto& data = strip.data;
+  const bool gated = data[kUp] != nullptr;
+  for (int64_t at = 0; at < strip.count * Codec::kBytes; at += kRealLanes * Codec::kBytes) {
+    const Real gate = Codec::load(data[kGate] + at);
+    const Real up = gated ? Codec::load(data[kUp] + at) : Real(1.0f);
+    if constexpr (kDirection == Direction::kForward) {
+      Codec::store(forward<Definition>(gate, up, strip.params), data[kY] + at, strip.bypass_caches);
+    } else {
+      const auto [dgate, dup] =
+          backward<Definition>(Codec::load(data[kDy] + at), gate, up, strip.params);
+      Codec::store(dgate, data[kDgate] + at, strip.bypass_caches);
+      if (gated) Codec::store(dup, data[kDup] + at, strip.bypass_caches);
+    }
+  }
+}
+
+template <class From, class To>
+void convert_loop(const std::byte* source, std::byte* target, int64_t count) {
+  for (int64_t i = 0; i < count; i += kRealLanes) {
+    To::store(From::load(source + i * From::kBytes), target + i * To::kBytes, false);
+  }
+}
+
+using F32 = Codec<Dtype::kF32>;
+using F16 = Codec<Dtype::kF16>;
+using Bf16 = Codec<Dtype::kBF16>;
+
+template <class Definition, Direction kDirection>
+ActivateLoop activate_for(Dtype dtype) {
+  if (dtype == Dtype::kF32) return activate_loop<Definition, kDirection, F32>;
+  return dtype == Dtype::kF16 ? activate_loop<Definition, kDirection, F16>
+                              : activate_loop<Definition, kDirection, UnorderedBf16>;
+}
+
+ActivateLoop find_activate(int activation, Direction direction, Dtype dtype) {
+  ActivateLoop loop = nullptr;
+  All::visit(activation, [&]<class Definition>(Definition) {
+    loop = direction == Direction::kForward ? activate_for<Definition, Direction::kForward>(dtype)
+                                            : activate_for<Definition, Direction::kBackward>(dtype);
+  });
+  return loop;
+}
+
+ConvertLoop find_to_f32(Dtype dtype) {
+  if (dtype == Dtype::kF32) return convert_loop<F32, F32>;
+  return dtype == Dtype::kF16 ? convert_loop<F16, F32> : convert_loop<Bf16, F32>;
+}
+
+ConvertLoop find_from_f32(Dtype dtype) {
+  if (dtype == Dtype::kF32) return convert_loop<F32, F32>;
+  return dtype == Dtype::kF16 ? convert_loop<F32, F16> : convert_loop<F32, Bf16>;
+}
+
+constexpr Loops named_loops(const char* target) {
+  return {target, find_activate, find_to_f32, find_from_f32};
+}
+
+}  // namespace gatefuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gatefuse::cpu {
+namespace {
+
+// Best first. The compiler's own detection keeps Highway a header-only dependency.
+std::vector<Loops> usable_targets() {
+  std::vector<Loops> targets;
+#if HWY_ARCH_X86
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi2")) {
+#if HWY_TARGETS & HWY_AVX3
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
+      targets.push_back(N_AVX3::named_loops("avx512"));
+    }
+#endif
+#if HWY_TARGETS & HWY_AVX2
+    targets.push_back(N_AVX2::named_loops("avx2"));
+#endif
+  }
+#if HWY_TARGETS & HWY_SSSE3
+  targets.push_back(N_SSSE3::named_loops("ssse3"));
+#endif
+#else
+  targets.push_back(HWY_NAMESPACE::named_loops("neon"));
+#endif
+  return targets;
+}
+
+Loops choose_target() {
+  const char* const wanted = std::getenv("GATEFUSE_CPU_TARGET");
+  std::string names;
+  for (const Loops& target : usable_targets()) {
+    if (wanted == nullptr || *wanted == '\0' || strcasecmp(wanted, target.target) == 0) {
+      return target;
+    }
+    names += std::string(names.empty() ? "" : ", ") + target.target;
+  }
+  fail(GF_BACKEND_UNAVAILABLE, "GATEFUSE_CPU_TARGET is \"", wanted, "\", but this CPU runs only ",
+       names, ". Choose one of them, or unset it.");
+}
+
+}  // namespace
+
+const Loops& loops() {
+  static const Loops chosen = choose_target();
+  return chosen;
+}
+
+}  // namespace gatefuse::cpu
+#endif

@@ -1,0 +1,12 @@
+// The library's kernels, each family compiled in a file of its own.
+#pragma once
+
+#include "gatefuse/cuda/launch.cuh"
+#include "gatefuse/problem.hpp"
+
+namespace gatefuse::cuda {
+
+cudaError_t stream_forward(const Problem& problem, const Queue& queue);
+cudaError_t stream_backward(const Problem& problem, const Queue& queue);
+
+}  // namespace gatefuse::cuda

@@ -1,0 +1,43 @@
+"""Fits the polynomials in include/gatefuse/math/functions.inc and src/cpu/real-inl.hpp."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import linprog
+from scipy.special import erfcx
+
+Array = NDArray[np.float64]
+
+
+def minimax(basis: Array, target: Array, tolerance: Array) -> tuple[Array, float]:
+    """The coefficients that minimize max |basis @ c - target| / tolerance, and that maximum."""
+    scaled, wanted = basis / tolerance[:, None], target / tolerance
+    slack = -np.ones((len(target), 1))
+    result = linprog(
+        np.append(np.zeros(basis.shape[1]), 1),
+        A_ub=np.block([[scaled, slack], [-scaled, slack]]),
+        b_ub=np.concatenate([wanted, -wanted]),
+        bounds=(None, None),
+    )
+    return result.x[:-1], result.x[-1]
+
+
+def report(name: str, fit: tuple[Array, float]) -> None:
+    coefficients = ", ".join(f"{np.float32(c)!s}f" for c in fit[0])
+    print(f"{name}: {coefficients}; relative error {fit[1] * 1e-6:.1e}")
+
+
+def main() -> None:
+    # 2^f = 1 + f P(f). The constant is fixed so that exp2(0) is exact.
+    f = np.linspace(-0.5, 0.5, 2001)
+    report("exp2", minimax(f[:, None] ** np.arange(1, 6), 2**f - 1, 1e-6 * 2**f))
+
+    # Phi(-a) = phi(a) t P(t). The contract allows 25 times the error beyond a = 4.
+    a = np.linspace(0, 12.5, 4001)
+    t = 1 / (1 + 0.34375 * a)
+    mills = np.sqrt(np.pi / 2) * erfcx(a / np.sqrt(2))
+    tolerance = 1e-6 * mills * np.where(a <= 4, 1, 25)
+    report("normal_cdf", minimax(t[:, None] ** np.arange(1, 8), mills, tolerance))
+
+
+if __name__ == "__main__":
+    main()
