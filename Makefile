@@ -14,6 +14,7 @@ demo: $(VENV)/.demo build
 	python examples/demo.py
 
 test: $(VENV)/.test build sanitized
+	ctest --test-dir build/python --output-on-failure
 	ctest --test-dir build/sanitized --output-on-failure
 	tools/sanitized_pytest.sh
 	pytest -n 2
@@ -34,6 +35,7 @@ format: $(VENV)/.test
 build: $(VENV)/.demo
 	python -m pip install --quiet --no-build-isolation --no-deps --editable . \
 	  -Cbuild-dir=build/python -Ccmake.define.GATEFUSE_STRICT=$(if $(CI),ON,OFF) \
+	  -Ccmake.define.GATEFUSE_TESTS=$(if $(wildcard $(VENV)/.test),ON,OFF) \
 	  -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
 sanitized: $(VENV)/.test

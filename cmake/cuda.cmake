@@ -11,8 +11,8 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90a-real 90-virtual)
 endif()
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5)
-  message(FATAL_ERROR "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}; gatefuse needs 12.5 or later. "
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
+  message(FATAL_ERROR "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}; gatefuse needs 13.0 or later. "
                       "Set GATEFUSE_CUDA=OFF to build for the CPU alone.")
 endif()
 

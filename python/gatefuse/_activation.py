@@ -47,7 +47,7 @@ def _find(name: str) -> Definition:
     if not isinstance(name, str):
         raise TypeError(f"act is {name!r}; it must be a name such as 'silu', or an Activation.")
     if name.lower() not in _NAMES:
-        _native.find_activation(name)  # raises, and lists the choices
+        _native.find_activation(name.replace("\0", r"\0"))  # raises, and lists the choices
     return DEFINITIONS[_NAMES[name.lower()]]
 
 

@@ -11,6 +11,7 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 
 def check_tensors(**tensors: Tensor | None) -> None:
     """Names the argument at fault, which the dispatcher's own errors do not."""
+    first = None
     for name, tensor in tensors.items():
         if tensor is None or isinstance(tensor, torch.fx.Proxy):
             continue
@@ -18,6 +19,13 @@ def check_tensors(**tensors: Tensor | None) -> None:
             raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor.")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} is sparse or nested; it must be an ordinary strided tensor.")
+        # One meta tensor would send the call to the fake kernel, which computes nothing.
+        first = first or (name, tensor.device)
+        if tensor.device != first[1]:
+            raise ValueError(
+                f"{name} is on the device {tensor.device} but {first[0]} is on {first[1]}; "
+                "a call runs on one device. Move one of them."
+            )
         if not is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(
                 f"{name} carries a tangent, but gatefuse has no forward-mode derivative."

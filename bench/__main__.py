@@ -1,0 +1,40 @@
+"""Times gatefuse, its peers and a plain copy in one run: python -m bench [suite ...]"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from bench import cpu, gpu, report
+
+SUITES = {**gpu.SUITES, **cpu.SUITES}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"{', '.join(SUITES)}; by default all that can run")
+    parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="the results")
+    arguments = parser.parse_args()
+    available = SUITES if torch.cuda.is_available() else cpu.SUITES
+    for name in arguments.suites:
+        if name not in available:
+            parser.error(f"the suite {name} is not among those that run here: {', '.join(available)}")
+
+    results = {"machine": report.machine(), "suites": {}}
+    print(report.describe(results["machine"]))
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in arguments.suites or available:
+        rows = []
+        for row in available[name]():
+            rows.append(row)
+            if sys.stderr.isatty():
+                print(f"\r{name}: {len(rows)} measured", end="", file=sys.stderr)
+        print(f"\n\n## {name}\n\n{report.table(rows)}", flush=True)
+        results["suites"][name] = rows
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

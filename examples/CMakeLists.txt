@@ -1,0 +1,6 @@
+add_executable(swiglu_c swiglu.c)
+set_target_properties(swiglu_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_compile_options(swiglu_c PRIVATE -pedantic-errors)
+target_link_libraries(swiglu_c PRIVATE gatefuse::gatefuse)
+add_test(NAME swiglu_c COMMAND swiglu_c)
+set_tests_properties(swiglu_c PROPERTIES PASS_REGULAR_EXPRESSION "^2.19318 7.04638\n$")

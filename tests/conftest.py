@@ -1,0 +1,63 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import devices
+import gatefuse
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--devices",
+        default="cpu,torch_cpu,cuda",
+        help="any of cpu, torch_cpu and cuda; emulator needs tools/sanitized_pytest.sh",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    for fixture, allowed in (("device", None), ("torch_device", ("torch_cpu", "cuda"))):
+        if fixture in metafunc.fixturenames:
+            params = [
+                pytest.param(name, marks=[pytest.mark.gpu] * (name == "cuda"))
+                for name in metafunc.config.getoption("devices").split(",")
+                if allowed is None or name in allowed
+            ]
+            metafunc.parametrize(fixture, params, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    # PyTorch is asked, not gatefuse: a broken back end must fail these tests, not skip them.
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    if request.param == "emulator":
+        assert gatefuse.backends()["cuda"].startswith("emulator")
+        monkeypatch.setattr(gatefuse._numpy, "_NUMPY", devices.EmulatedCuda())
+    if request.param in ("cpu", "emulator"):
+        return devices.NumPyDevice()
+    return devices.TorchDevice(request.param.removeprefix("torch_"))
+
+
+@pytest.fixture
+def torch_device(request):
+    return request.param.removeprefix("torch_")
+
+
+def pytest_make_parametrize_id(val):
+    if isinstance(val, gatefuse.Activation):
+        return "-".join([val.name, *(f"{value:g}" for value in val.params.values())])
+    return getattr(val, "name", None)

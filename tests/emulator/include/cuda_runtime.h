@@ -1,0 +1,113 @@
+// As much of CUDA as the streaming and quantizing kernels use, on the host. There is one device,
+// its memory is the host's, and a launch has finished when it returns.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): CUDA's own names
+
+#define CUDART_VERSION 13000
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static  // blocks run one at a time
+
+struct dim3 {
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+  unsigned x, y, z;
+};
+
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+void run_grid(dim3 blocks, dim3 threads, const std::function<void()>& kernel);
+void sync_block();
+uint32_t shuffle(uint32_t value, unsigned source_lane);
+
+}  // namespace emulator
+
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+inline void __syncthreads() { emulator::sync_block(); }
+
+template <class T>
+T __shfl_xor_sync(unsigned /*all_lanes*/, T value, unsigned lanes) {
+  return std::bit_cast<T>(emulator::shuffle(std::bit_cast<uint32_t>(value), threadIdx.x % 32 ^ lanes));
+}
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInsufficientDriver,
+  cudaErrorInvalidConfiguration,
+  cudaErrorInvalidDevice,
+  cudaErrorNoDevice,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorStubLibrary,
+};
+enum { cudaLaunchAttributeProgrammaticStreamSerialization, cudaDevAttrMultiProcessorCount, cudaEnableDefault };
+
+using cudaStream_t = struct CUstream_st*;
+
+struct cudaLaunchAttribute {
+  int id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
+struct cudaDeviceProp {
+  const char* name;
+  int major, minor;
+};
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
+template <class Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments),
+                               const Arguments& arguments) {
+  static_assert(sizeof(Arguments) <= 4096);
+  const dim3 blocks = config->gridDim;
+  const unsigned threads = config->blockDim.x;
+  if (blocks.x - 1 >= INT32_MAX || blocks.y - 1 >= 65535 || blocks.z - 1 >= 65535 ||
+      threads - 1 >= 1024 || threads % 32 != 0) {
+    return cudaErrorInvalidConfiguration;
+  }
+  emulator::run_grid(blocks, config->blockDim, [&] { kernel(arguments); });
+  return cudaSuccess;
+}
+
+template <class T>
+cudaError_t answer(T* target, T value) {
+  *target = value;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
+inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+inline cudaError_t cudaDeviceGetAttribute(int* multiprocessors, int, int) { return answer(multiprocessors, 4); }
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) { return answer(attributes, {90}); }
+inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* device, int) { return answer(device, {"emulator", 9, 0}); }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline const char* cudaGetErrorString(cudaError_t) { return "an emulated error"; }
+
+// The only driver calls in use get and set the context, and there is none.
+inline cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned, int, void*) {
+  return answer(function, reinterpret_cast<void*>(+[](void*) { return 0; }));
+}
+
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
