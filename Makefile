@@ -8,7 +8,7 @@ export PATH := $(VENV)/bin:$(PATH)
 CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90a-real)
 export CUDAARCHS
 
-.PHONY: demo test test-full lint format bench build sanitized clean
+.PHONY: demo test test-full test-gpu lint format bench build sanitized clean
 
 demo: $(VENV)/.demo build
 	python examples/demo.py
@@ -20,8 +20,10 @@ test: $(VENV)/.test build sanitized
 	pytest -n 2
 
 test-full: test
-	tools/test_aarch64.sh
-	tools/test_wheel.sh
+	tools/test_wheels.sh
+
+test-gpu: $(VENV)/.test build
+	tools/test_gpu.sh build/python/tests/cpp tests/gpu_record.txt
 
 bench: $(VENV)/.demo build
 	python -m bench $(ARGS)
@@ -41,6 +43,7 @@ build: $(VENV)/.demo
 sanitized: $(VENV)/.test
 	cmake -S . -B build/sanitized -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1" -DGATEFUSE_SANITIZE=ON -DGATEFUSE_TESTS=ON \
+	  -DGATEFUSE_CUSTOM_ACTIVATIONS=$(CURDIR)/examples/custom_activation/hardswish.inc \
 	  -DGATEFUSE_STRICT=$(if $(CI),ON,OFF) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	cmake --build build/sanitized
 

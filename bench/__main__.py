@@ -14,13 +14,17 @@ SUITES = {**gpu.SUITES, **cpu.SUITES}
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"{', '.join(SUITES)}; by default all that can run")
+    parser.add_argument(
+        "suites", nargs="*", help=f"{', '.join(SUITES)}; by default all that can run"
+    )
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="the results")
     arguments = parser.parse_args()
     available = SUITES if torch.cuda.is_available() else cpu.SUITES
     for name in arguments.suites:
         if name not in available:
-            parser.error(f"the suite {name} is not among those that run here: {', '.join(available)}")
+            parser.error(
+                f"the suite {name} is not among those that run here: {', '.join(available)}"
+            )
 
     results = {"machine": report.machine(), "suites": {}}
     print(report.describe(results["machine"]))

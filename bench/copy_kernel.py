@@ -1,4 +1,4 @@
-"""The GPU's ceiling. A memcpy node in a graph is a fifth slower than a kernel, so it is not used."""
+"""The GPU's ceiling, as a kernel: a memcpy node in a graph is a fifth slower."""
 
 import torch
 import triton

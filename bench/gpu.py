@@ -108,7 +108,9 @@ def layouts() -> Iterator[Row]:
             ("forward", lambda s, f=forward: f(s[1]), x.nbytes + dy.nbytes),
             ("backward", lambda s, f=backward: f(*s), x.nbytes + 3 * dy.nbytes),
         ):
-            yield against_copy({"gatefuse": call}, sets, moved, work=work, form=form, shape=dy.shape)
+            yield against_copy(
+                {"gatefuse": call}, sets, moved, work=work, form=form, shape=dy.shape
+            )
 
 
 def token_counts() -> Iterator[Row]:

@@ -66,7 +66,9 @@ def table(results: Sequence[Row]) -> str:
 
 
 def machine() -> dict[str, str]:
-    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    names = [
+        line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line
+    ]
     cpu = names[0].partition(": ")[2] if names else platform.machine()
     result = {"CPU": f"{cpu}, {gatefuse.backends()['cpu']}"}
     if torch.cuda.is_available():

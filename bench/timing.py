@@ -27,7 +27,7 @@ def interleave(contenders: Mapping[str, Round], rounds: int = 9) -> Times:
 
 
 def in_graph(calls: Sequence[Call]) -> Round:
-    """GPU time alone. An output outlives the next call, so that the two write to different places."""
+    """GPU time alone. Each output outlives the next call, so the two never share memory."""
     calls[0]()
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()

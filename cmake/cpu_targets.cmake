@@ -9,3 +9,19 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 else()
   message(FATAL_ERROR "gatefuse builds for x86-64 and aarch64, not ${CMAKE_SYSTEM_PROCESSOR}.")
 endif()
+
+file(GLOB vector_sources CONFIGURE_DEPENDS src/cpu/*loops.cpp)
+
+# Sanitized loops keep the checks on the caller's memory. The other checks stop vectors from living
+# in registers, and then these files take ten times as long to compile.
+if(GATEFUSE_SANITIZE)
+  set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS
+                              "-g0;-fno-sanitize=undefined;-fno-sanitize-address-use-after-scope")
+endif()
+
+# GCC interleaves the vectors of a `Real` only if it schedules before allocating registers, which is
+# worth 5 to 10% on AVX2.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT GATEFUSE_SANITIZE)
+  set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS
+                              "-fschedule-insns;-fsched-pressure")
+endif()

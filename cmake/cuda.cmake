@@ -16,10 +16,11 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
                       "Set GATEFUSE_CUDA=OFF to build for the CPU alone.")
 endif()
 
-# CMake 3.25.1 does not know CUDA_STANDARD 20.
+# CMake 3.25.1 does not know CUDA_STANDARD 20. A jump table for the choice of activation would add a
+# read of constant memory to the latency of a one-token call.
 set(CMAKE_CUDA_STANDARD_DEFAULT "")
 set(cuda_flags -std=c++20 --fmad=false --expt-relaxed-constexpr -Xcompiler=-fvisibility=hidden
-               -Xfatbin=-compress-all)
+               --jump-table-density=101 -Xfatbin=-compress-all)
 if(GATEFUSE_STRICT)
   list(APPEND cuda_flags -Werror=all-warnings -Xptxas=-warn-spills,-warn-lmem-usage,-Werror)
 endif()

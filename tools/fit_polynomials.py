@@ -31,12 +31,18 @@ def main() -> None:
     f = np.linspace(-0.5, 0.5, 2001)
     report("exp2", minimax(f[:, None] ** np.arange(1, 6), 2**f - 1, 1e-6 * 2**f))
 
-    # Phi(-a) = phi(a) t P(t). The contract allows 25 times the error beyond a = 4.
-    a = np.linspace(0, 12.5, 4001)
-    t = 1 / (1 + 0.34375 * a)
+    # Mills' ratio Phi(-a) / phi(a) = N(a) / D(a), both monic. Each round solves the linear problem
+    # N - ratio * D = 0, weighted by the last D. The contract allows 25 times the error beyond 4.
+    a = np.linspace(0, 12.5, 2001)
     mills = np.sqrt(np.pi / 2) * erfcx(a / np.sqrt(2))
     tolerance = 1e-6 * mills * np.where(a <= 4, 1, 25)
-    report("normal_cdf", minimax(t[:, None] ** np.arange(1, 8), mills, tolerance))
+    powers = a[:, None] ** np.arange(5)
+    basis = np.hstack([powers[:, :3], -mills[:, None] * powers[:, :4]])
+    denominator = (1 + a) ** 4
+    for _ in range(8):
+        fit = minimax(basis, mills * powers[:, 4] - powers[:, 3], tolerance * denominator)
+        denominator = powers @ np.append(fit[0][3:], 1)
+    report("normal_cdf, N then D", fit)
 
 
 if __name__ == "__main__":

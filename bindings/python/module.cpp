@@ -108,8 +108,8 @@ void backward(nb::handle dy, nb::handle gate, nb::handle up, nb::handle dgate, n
   const gf_options options = read_options(given_options);
   const gf::Context context = read_context(given_context);
   const nb::gil_scoped_release unlocked;
-  gf::check(gf_backward(dy_tensor, gate_tensor, up_tensor, dgate_output, dup_output, &options,
-                        &context));
+  gf::check(
+      gf_backward(dy_tensor, gate_tensor, up_tensor, dgate_output, dup_output, &options, &context));
 }
 
 nb::list activations() {
@@ -139,8 +139,8 @@ void raise_in_python(const std::exception_ptr& exception, void* /*payload*/) {
   try {
     std::rethrow_exception(exception);
   } catch (const gf::Error& error) {
-    const bool callers_fault = error.status() == GF_INVALID_ARGUMENT ||
-                               error.status() == GF_UNSUPPORTED;
+    const bool callers_fault =
+        error.status() == GF_INVALID_ARGUMENT || error.status() == GF_UNSUPPORTED;
     PyErr_SetString(callers_fault ? PyExc_ValueError : PyExc_RuntimeError, error.what());
   }
 }

@@ -1,4 +1,5 @@
-// A thin C++ layer over the C ABI: values in place of pointers, and exceptions in place of statuses.
+// A thin C++ layer over the C ABI: values in place of pointers, and exceptions in place of
+// statuses.
 #pragma once
 
 #include <algorithm>
@@ -42,8 +43,13 @@ class Tensor {
                                            " strides for " + std::to_string(shape_.size()) +
                                            " axes. Give one for each, or none.");
     }
-    tensor_ = {const_cast<void*>(data), device,        static_cast<int32_t>(shape_.size()),  dtype,
-               shape_.data(),           strides_.empty() ? nullptr : strides_.data(), 0};
+    tensor_ = {const_cast<void*>(data),
+               device,
+               static_cast<int32_t>(shape_.size()),
+               dtype,
+               shape_.data(),
+               strides_.empty() ? nullptr : strides_.data(),
+               0};
   }
 
   Tensor(const Tensor& other)

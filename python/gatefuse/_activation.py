@@ -4,6 +4,7 @@ Names and parameters are resolved in plain Python, so that torch.compile can tra
 """
 
 import math
+import numbers
 from typing import NamedTuple
 
 from gatefuse import _native
@@ -57,7 +58,7 @@ def _check(activation: str, parameter: Parameter, value: float | None) -> float:
             f"{activation} needs its parameter {parameter.name}, which has no default. "
             f"Pass act=Activation({activation!r}, {parameter.name}=...)."
         )
-    if isinstance(value, (str, bytes, bool)) or not hasattr(value, "__float__"):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{parameter.name} of {activation} is {value!r}; it must be a number.")
     if not parameter.lowest <= float(value) <= parameter.highest:
         raise ValueError(
@@ -109,13 +110,7 @@ class Activation:
         return f"Activation({self._name!r}{params})"
 
 
-_WITHOUT_PARAMETERS = {w: n for w, n in _NAMES.items() if not DEFINITIONS[n].parameters}
-
-
 def resolve(act: str | Activation) -> tuple[str, tuple[float, ...]]:
     """The name and the parameters' values, in order."""
-    if not isinstance(act, Activation):
-        if isinstance(act, str) and act in _WITHOUT_PARAMETERS:
-            return _WITHOUT_PARAMETERS[act], ()  # the usual call builds no object
-        act = Activation(act)
-    return act._name, act._values
+    activation = act if isinstance(act, Activation) else Activation(act)
+    return activation._name, activation._values

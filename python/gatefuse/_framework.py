@@ -37,8 +37,8 @@ class Framework(ABC, Generic[Array]):
         """Refuses what the library cannot read."""
 
     @abstractmethod
-    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
-        """A dense array on the device of `like`."""
+    def empty(self, like: Array, shape: Sequence[int] | None, dtype: Any) -> Array:
+        """A dense array that is like `like` in its device, and in whatever is None."""
 
     @abstractmethod
     def dtype(self, dtype: Any, name: str) -> Any:
@@ -48,16 +48,14 @@ class Framework(ABC, Generic[Array]):
     def context(self, device: int) -> _native.Context: ...
 
     def new_y(self, spec: Spec, gate: Any, up: Any, dtype: Any) -> Array:
-        if dtype is None:
-            dtype = gate.dtype
-            if up is not None and up.dtype != dtype:
-                dtype = self.dtype("float32", "y")  # the only type that holds both
-        else:
+        if dtype is not None:
             dtype = self.dtype(dtype, "out_dtype")
-        return self.empty(gate, spec.output_shape(gate.shape), dtype)
+        elif up is not None and up.dtype != gate.dtype:
+            dtype = self.dtype("float32", "y")  # the only type that holds both
+        return self.empty(gate, spec.output_shape(gate), dtype)
 
     def new_gradient(self, x: Any, dtype: Any) -> Array:
-        return self.empty(x, x.shape, x.dtype if dtype is None else self.dtype(dtype, "out_dtype"))
+        return self.empty(x, None, None if dtype is None else self.dtype(dtype, "out_dtype"))
 
     def forward(
         self, spec: Spec, gate: Array, up: Array | None, y: Array | None, dtype: Any

@@ -39,8 +39,8 @@ class NumPy(Framework[Array]):
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return array.ctypes.data, array.shape, strides, _CODES[array.dtype], -1
 
-    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
-        return np.empty(shape, dtype)
+    def empty(self, like: Array, shape: Sequence[int] | None, dtype: Any) -> Array:
+        return np.empty_like(like, dtype, order="C", subok=False, shape=shape)
 
     def dtype(self, dtype: Any, name: str) -> Any:
         if np.dtype(dtype) not in _CODES:

@@ -1,10 +1,11 @@
 """What a call computes, apart from its tensors."""
 
+import numbers
 import operator
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gatefuse._activation import Activation, resolve
+from gatefuse._activation import DEFINITIONS, Activation, resolve
 
 Layout: TypeAlias = Literal["halves", "swapped", "pairs"] | int
 
@@ -19,31 +20,50 @@ class Spec(NamedTuple):
     layout: int
     block_size: int
 
-    def output_shape(self, shape: Sequence[int]) -> Sequence[int]:
-        """A shape that cannot be halved is left for the library to refuse."""
-        if self.layout in (SPLIT, UNGATED) or not shape:
-            return shape
-        return (*shape[:-1], shape[-1] // 2)
+    def output_shape(self, x: Any) -> Sequence[int] | None:
+        """None if it is the shape of `x`. An odd width is left for the library to refuse."""
+        if self.layout in (SPLIT, UNGATED) or x.ndim == 0:
+            return None
+        *rows, width = x.shape
+        return [*rows, width // 2]
+
+
+# The usual calls are built once: at one token, the time in Python is all that a call costs.
+_USUAL = {
+    word: [Spec(definition.name, (), layout, 0) for layout in range(UNGATED + 1)]
+    for definition in DEFINITIONS.values()
+    for word in (definition.name, *definition.aliases)
+    if not definition.parameters
+}
+
+
+def _spec(act: str | Activation, layout: int) -> Spec:
+    if type(act) is str and act in _USUAL:
+        return _USUAL[act][layout]
+    return Spec(*resolve(act), layout, 0)
 
 
 def ungated(act: str | Activation) -> Spec:
-    return Spec(*resolve(act), UNGATED, 0)
+    return _spec(act, UNGATED)
 
 
 def gated(act: str | Activation, layout: Layout | None, has_up: bool) -> Spec:
-    name, params = resolve(act)
     if has_up:
         if layout is not None:
             raise ValueError(
                 f"layout is {layout!r}, but gate and up are two tensors. "
                 "A layout says how one tensor holds both, so leave it out."
             )
-        return Spec(name, params, SPLIT, 0)
+        return _spec(act, SPLIT)
     if layout is None or isinstance(layout, str):
         if layout in _PACKED:
-            return Spec(name, params, _PACKED[layout], 0)
-    elif hasattr(layout, "__index__") and not isinstance(layout, bool) and 0 < layout < 2**48:
-        return Spec(name, params, BLOCKS, operator.index(layout))
+            return _spec(act, _PACKED[layout])
+    elif (
+        isinstance(layout, (int, numbers.Integral))
+        and not isinstance(layout, bool)
+        and 0 < layout < 2**48
+    ):
+        return Spec(*resolve(act), BLOCKS, operator.index(layout))
     raise ValueError(
         f"layout is {layout!r}; it must be 'halves', 'swapped', 'pairs' or a positive block size."
     )

@@ -2,7 +2,7 @@
 // failure as a status and a message, never as an exception.
 #pragma once
 
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
 
 namespace gatefuse {
 

@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
 
 namespace gatefuse {
 

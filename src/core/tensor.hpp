@@ -4,7 +4,7 @@
 #include <array>
 #include <iosfwd>
 
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
 
 namespace gatefuse {
 

@@ -58,11 +58,15 @@ void check_overlap(const Problem& problem, const Tensors& tensors) {
   const auto dims = static_cast<size_t>(problem.dims);
   const auto region = [&](int operand) {
     const View& view = problem.views[operand];
-    return Region{
-        view.data, size_of(view.dtype), {problem.sizes.data(), dims}, {view.stride_bytes.data(), dims}};
+    return Region{view.data,
+                  size_of(view.dtype),
+                  {problem.sizes.data(), dims},
+                  {view.stride_bytes.data(), dims}};
   };
   // The second half of a packed tensor goes by the name of the first.
-  const auto name = [&](int operand) { return tensors[tensors[operand] ? operand : operand - 1].name; };
+  const auto name = [&](int operand) {
+    return tensors[tensors[operand] ? operand : operand - 1].name;
+  };
   for (int output = kY; output < kOperandCount; ++output) {
     if (problem.views[output].data == nullptr) continue;
     if (overlaps_itself(region(output))) {

@@ -1,7 +1,7 @@
 // Checks a call's arguments against each other, and builds the problem that a back end runs.
 #pragma once
 
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
 
 namespace gatefuse {
 

@@ -7,7 +7,10 @@ namespace gatefuse {
 
 const Backend& cpu_backend() {
   static constexpr Backend kBackend{
-      .describe = [] { return Outcome{GF_OK, cpu::loops().target}; },
+      .describe =
+          [] {
+            return Outcome{GF_OK, cpu::loops().target};
+          },
       .elementwise =
           [](const Problem& problem, int /*device_id*/, const gf_context& context) {
             cpu::run_elementwise(problem, context);

@@ -7,8 +7,8 @@
 #define GATEFUSE_CPU_CODEC_INL_HPP_
 #endif
 
+#include "core/problem.hpp"
 #include "cpu/real-inl.hpp"
-#include "gatefuse/problem.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatefuse::cpu::HWY_NAMESPACE {
@@ -49,8 +49,8 @@ GF_INLINE Floats from_f16(Halves halves) {
   const Words sign = hn::ShiftLeft<16>(hn::And(bits, words(0x8000)));
   const Floats shifted = from_bits(hn::ShiftLeft<13>(hn::And(bits, words(0x7FFF))));
   const Floats size = hn::Mul(shifted, hn::Set(kFloats, 0x1p112f));
-  const Floats special = hn::IfThenElseZero(hn::Ge(size, hn::Set(kFloats, 65536.0f)),
-                                            hn::Set(kFloats, kInfinity));
+  const Floats special =
+      hn::IfThenElseZero(hn::Ge(size, hn::Set(kFloats, 65536.0f)), hn::Set(kFloats, kInfinity));
   return hn::Or(hn::Or(size, special), from_bits(sign));
 }
 

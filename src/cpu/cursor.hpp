@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
 
 namespace gatefuse::cpu {
 

@@ -44,7 +44,9 @@ class Worker {
   void run_row(Cursor& cursor, int64_t count) const {
     const View& output = problem_.views[problem_.direction == Direction::kForward ? kY : kDgate];
     const auto misalignment = [&](const View& view) {
-      return view.data == nullptr ? 0 : -reinterpret_cast<uintptr_t>(cursor.address(view)) % kVectorAlignment;
+      return view.data == nullptr
+                 ? 0
+                 : -reinterpret_cast<uintptr_t>(cursor.address(view)) % kVectorAlignment;
     };
     const View& dup = problem_.views[kDup];
     const bool bypass = large_ && count >= 2 * kBufferElements &&
@@ -63,7 +65,8 @@ class Worker {
   }
 
   void run_buffered(Cursor& cursor, int64_t count) const {
-    for (; count > 0; count -= kBufferElements) run_buffer(cursor, std::min(count, kBufferElements));
+    for (; count > 0; count -= kBufferElements)
+      run_buffer(cursor, std::min(count, kBufferElements));
   }
 
   void run_buffer(Cursor& cursor, int64_t count) const {
@@ -79,7 +82,8 @@ class Worker {
       if (operand >= kY) continue;
       std::byte* const dense = view.dtype == dtype_ ? strip.data[operand] : unconverted.data();
       gather(cursor = start, view, count, dense);
-      std::memset(dense + count * size_of(view.dtype), 0, (strip.count - count) * size_of(view.dtype));
+      std::memset(dense + count * size_of(view.dtype), 0,
+                  (strip.count - count) * size_of(view.dtype));
       if (view.dtype != dtype_) loops_.to_f32(view.dtype)(dense, strip.data[operand], strip.count);
     }
     activate_(strip);
@@ -87,7 +91,8 @@ class Worker {
       const View& view = problem_.views[operand];
       if (view.data == nullptr) continue;
       std::byte* const dense = view.dtype == dtype_ ? strip.data[operand] : unconverted.data();
-      if (view.dtype != dtype_) loops_.from_f32(view.dtype)(strip.data[operand], dense, strip.count);
+      if (view.dtype != dtype_)
+        loops_.from_f32(view.dtype)(strip.data[operand], dense, strip.count);
       scatter(cursor = start, view, count, dense);
     }
   }
@@ -106,9 +111,10 @@ class Worker {
 void run_elementwise(const Problem& problem, const gf_context& context) {
   const Worker worker(problem);
   const int64_t elements = problem.elements();
-  parallel_ranges(context, ceil_div<int64_t>(elements, kStep), kStep, [&](int64_t begin, int64_t end) {
-    worker.run(begin * kStep, std::min(end * kStep, elements));
-  });
+  parallel_ranges(context, ceil_div<int64_t>(elements, kStep), kStep,
+                  [&](int64_t begin, int64_t end) {
+                    worker.run(begin * kStep, std::min(end * kStep, elements));
+                  });
 }
 
 }  // namespace gatefuse::cpu

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
 
 namespace gatefuse::cpu {
 

@@ -59,7 +59,7 @@ ActivateLoop activate_for(Dtype dtype) {
 
 ActivateLoop find_activate(int activation, Direction direction, Dtype dtype) {
   ActivateLoop loop = nullptr;
-  All::visit(activation, [&]<class Definition>(Definition) {
+  visit_activation(activation, [&]<class Definition>(Definition) {
     loop = direction == Direction::kForward ? activate_for<Definition, Direction::kForward>(dtype)
                                             : activate_for<Definition, Direction::kBackward>(dtype);
   });

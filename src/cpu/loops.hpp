@@ -1,7 +1,7 @@
 // The vector loops, compiled for each instruction set, as plain function pointers.
 #pragma once
 
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
 
 namespace gatefuse::cpu {
 

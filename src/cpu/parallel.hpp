@@ -19,7 +19,9 @@ void parallel_ranges(const gf_context& context, int64_t count, int64_t unit_elem
   if (tasks <= 1) return body(0, count);
 
   auto share = [&](int32_t task) { body(count * task / tasks, count * (task + 1) / tasks); };
-  const auto call = [](void* state, int32_t task) { (*static_cast<decltype(share)*>(state))(task); };
+  const auto call = [](void* state, int32_t task) {
+    (*static_cast<decltype(share)*>(state))(task);
+  };
   if (context.parallel_for != nullptr) {
     context.parallel_for(context.parallel_for_state, tasks, call, &share);
   } else {

@@ -98,7 +98,8 @@ alignas(Pool) std::byte pool_storage[sizeof(Pool)];
 // A forked child has none of the threads, and maybe a held lock, so it builds over the old pool.
 void build_pool() { new (pool_storage) Pool; }
 
-[[maybe_unused]] const int kFirstPool = (build_pool(), pthread_atfork(nullptr, nullptr, build_pool));
+[[maybe_unused]] const int kFirstPool =
+    (build_pool(), pthread_atfork(nullptr, nullptr, build_pool));
 
 }  // namespace
 

@@ -61,7 +61,8 @@ cudaError_t traits_of(int device_id, Traits& traits) {
   cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
   if (status != cudaSuccess) return status;
   traits.ptx_version = attributes.ptxVersion;
-  status = cudaDeviceGetAttribute(&traits.multiprocessors, cudaDevAttrMultiProcessorCount, device_id);
+  status =
+      cudaDeviceGetAttribute(&traits.multiprocessors, cudaDevAttrMultiProcessorCount, device_id);
   if (status == cudaSuccess && device_id < kCachedDevices) {
     cache[device_id].store(traits, std::memory_order_relaxed);
   }
@@ -89,7 +90,8 @@ cudaError_t DeviceScope::enter(int device_id, const gf_context& context, Queue& 
   status = traits_of(device_id, traits);
   queue.stream = static_cast<cudaStream_t>(context.stream);
   queue.multiprocessors = traits.multiprocessors;
-  queue.dependent_launch = context.disable_pdl == 0 && !pdl_is_switched_off() && traits.ptx_version >= 90;
+  queue.dependent_launch =
+      context.disable_pdl == 0 && !pdl_is_switched_off() && traits.ptx_version >= 90;
   return status;
 }
 

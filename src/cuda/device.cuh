@@ -1,7 +1,7 @@
 // Makes a tensor's device current for one call, and knows what that device can do.
 #pragma once
 
-#include "gatefuse/cuda/launch.cuh"
+#include "cuda/launch.cuh"
 #include "gatefuse/gatefuse.h"
 
 namespace gatefuse::cuda {

@@ -1,8 +1,8 @@
 // The library's kernels, each family compiled in a file of its own.
 #pragma once
 
-#include "gatefuse/cuda/launch.cuh"
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
+#include "cuda/launch.cuh"
 
 namespace gatefuse::cuda {
 

@@ -1,10 +1,10 @@
 #include "cuda/kernels.cuh"
-#include "gatefuse/cuda/stream.cuh"
+#include "cuda/stream.cuh"
 
 namespace gatefuse::cuda {
 
 cudaError_t stream_backward(const Problem& problem, const Queue& queue) {
-  return launch_stream<math::All, Direction::kBackward>(problem, queue);
+  return launch_stream<Direction::kBackward>(problem, queue);
 }
 
 }  // namespace gatefuse::cuda

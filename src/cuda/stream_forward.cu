@@ -1,10 +1,10 @@
 #include "cuda/kernels.cuh"
-#include "gatefuse/cuda/stream.cuh"
+#include "cuda/stream.cuh"
 
 namespace gatefuse::cuda {
 
 cudaError_t stream_forward(const Problem& problem, const Queue& queue) {
-  return launch_stream<math::All, Direction::kForward>(problem, queue);
+  return launch_stream<Direction::kForward>(problem, queue);
 }
 
 }  // namespace gatefuse::cuda

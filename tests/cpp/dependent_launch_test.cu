@@ -6,7 +6,8 @@
 
 #include <vector>
 
-#include "gatefuse/cuda/ptx/dependency.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/dependency.cuh"
 #include "gatefuse/gatefuse.hpp"
 
 namespace {
@@ -37,7 +38,7 @@ struct DependentLaunch : testing::TestWithParam<bool> {
   }
 
   void produce_and_activate() {
-    slow_producer<<<1, 2 * kWidth, 0, stream>>>(x);
+    ASSERT_EQ(gatefuse::cuda::launch(slow_producer, x, 1, 2 * kWidth, {stream}), cudaSuccess);
     gf::forward(gf::Tensor(x, gf::kF32, {2 * kWidth}, {kDLCUDA, 0}),
                 gf::Tensor(x + 2 * kWidth, gf::kF32, {kWidth}, {kDLCUDA, 0}),
                 {"silu", GF_LAYOUT_HALVES}, context);

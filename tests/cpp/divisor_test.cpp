@@ -1,4 +1,4 @@
-#include "gatefuse/cuda/divisor.hpp"
+#include "cuda/divisor.hpp"
 
 #include <gtest/gtest.h>
 

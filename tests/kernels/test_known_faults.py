@@ -88,7 +88,9 @@ def test_f16_products_do_not_overflow_early(device):
     x = packed((1, 8), F16, 300, 300)
     for dtype, value in ((F32, 90000), (BF16, 90112), (F16, np.inf)):
         assert_all(device.call("glu", x, act="silu", out_dtype=device.dtype(dtype)), value)
-    dx = device.call("glu_backward", np.ones((1, 8), F16), packed((1, 8), F16, 256, 1), act="gelu_tanh")
+    dx = device.call(
+        "glu_backward", np.ones((1, 8), F16), packed((1, 8), F16, 256, 1), act="gelu_tanh"
+    )
     assert_same_bits(dx, packed((1, 8), F16, 1, 256))
 
 
@@ -123,7 +125,9 @@ def test_gate_and_up_are_paired_rightly(device, layout, wanted):
 def test_no_path_drops_a_parameter(device, layout, dtype):
     def run(function, gate, up, *dy, **params):
         x = packed((2, 128), dtype, gate, up, layout)
-        return device.call(function, *dy, x, act=Activation("clamped_silu", **params), layout=layout)
+        return device.call(
+            function, *dy, x, act=Activation("clamped_silu", **params), layout=layout
+        )
 
     assert_all(run("glu", 20, 20, limit=10), 99.99546)
     assert_all(run("glu", 1, 2, limit=7, alpha=1.702, offset=1), 2.5373873)

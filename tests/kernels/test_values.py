@@ -63,7 +63,9 @@ def test_ungated(device, act, dtype):
     x = gates(dtype)
     dy = np.clip(normal(2, x.shape, dtype), -1, 1).astype(dtype)
     assert_accurate(device.call("activate", x, act=act), oracle.forward(act, x))
-    assert_accurate(device.call("activate_backward", dy, x, act=act), oracle.backward(act, dy, x)[0])
+    assert_accurate(
+        device.call("activate_backward", dy, x, act=act), oracle.backward(act, dy, x)[0]
+    )
 
 
 @pytest.mark.parametrize("width", [256, 131])

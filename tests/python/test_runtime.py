@@ -39,7 +39,9 @@ def test_every_cpu_target(target):
         pytest.skip(f"this CPU has no {target}")
     assert run_code(CPU_INFO, GATEFUSE_CPU_TARGET=target) == target
     if target != gatefuse.backends()["cpu"]:  # this run covers that one
-        run_python("-m", "pytest", "-q", "--devices=cpu", "tests/kernels", GATEFUSE_CPU_TARGET=target)
+        run_python(
+            "-m", "pytest", "-q", "--devices=cpu", "tests/kernels", GATEFUSE_CPU_TARGET=target
+        )
 
 
 def test_the_best_target_is_the_default():

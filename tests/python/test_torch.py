@@ -138,7 +138,7 @@ def test_opcheck(torch_device, form):
     }[form]
     gate = randn(torch_device, 8, 3, dtype=torch.bfloat16).T
     up = randn(torch_device, 3, 8, seed=1) if form == "split" else None
-    dy = randn(torch_device, *spec.output_shape(gate.shape), seed=2)
+    dy = randn(torch_device, *(spec.output_shape(gate) or gate.shape), seed=2)
     ops, opcheck = torch.ops.gatefuse, torch.library.opcheck
     gradients = [None if x is None else torch.zeros_like(x) for x in (gate, up)]
     opcheck(ops.glu_out, (torch.zeros_like(dy), gate, up, None, *spec))

@@ -14,7 +14,7 @@
 
 #if defined(__CUDA_ARCH__)
 #define GF_UNROLL _Pragma("unroll")
-#elif defined(__CUDACC__) || defined(__SANITIZE_ADDRESS__)
+#elif defined(__CUDACC__) || defined(GF_NO_UNROLL)
 #define GF_UNROLL
 #else
 #define GF_UNROLL _Pragma("GCC unroll 32")

@@ -2,7 +2,7 @@
 //
 // Like activations.inc, this has no include guard: it is read once for each kind of `Real` (float
 // in scalar.hpp, a vector for each CPU target). The includer provides Real's operators and fma,
-// abs, select, is_nan, at_least, at_most, saturate, exp2 and reciprocal.
+// abs, select, is_nan, at_least, at_most, saturate, exp2, exp2_in_range, reciprocal and divide.
 
 // A function's value and derivative. Forward kernels drop the slope as dead code.
 struct Dual {
@@ -46,15 +46,11 @@ GF_INLINE Dual soft_cap(Real x, Real beta) {
 // The tail is the density times Mills' ratio, which does not cancel as 1 + erf does. The
 // coefficients come from tools/fit_polynomials.py.
 GF_INLINE Dual normal_cdf(Real x) {
-  const Real density = exp2(fma(x * x, -0.5f * kLog2E, -1.32574806f));
-  const Real t = reciprocal(fma(abs(x), 0.34375f, 1.0f));
-  Real ratio = fma(0.11239618f, t, -0.48903507f);
-  ratio = fma(ratio, t, 0.614386f);
-  ratio = fma(ratio, t, -0.041401755f);
-  ratio = fma(ratio, t, 0.3807607f);
-  ratio = fma(ratio, t, 0.33169776f);
-  ratio = fma(ratio, t, 0.34450987f);
-  const Real tail = ratio * (t * density);
+  const Real a = at_most(abs(x), 13.2f);  // where the density has just become zero
+  const Real density = exp2_in_range(fma(a * a, -0.5f * kLog2E, -1.32574806f));
+  const Real above = fma(fma(a + 6.9773974f, a, 21.026785f), a, 28.713408f);
+  const Real below = fma(fma(fma(a + 6.975081f, a, 22.085924f), a, 35.05611f), a, 22.909992f);
+  const Real tail = density * divide(above, below);
   return {select(x < 0.0f, tail, 1.0f - tail), density};
 }
 

@@ -12,30 +12,21 @@ struct Definition {};
 #endif
 
 template <int kId>
-concept Defined = requires { Definition<kId>::kInfo; };
+concept Defined = requires {
+  Definition<kId>::kInfo;
+};
 
 // The id after kId, or 0 after the last.
 template <int kId>
-inline constexpr int kNextId = Defined<kId + 1>                                  ? kId + 1
-                               : kId < kFirstCustomId && Defined<kFirstCustomId> ? kFirstCustomId
-                                                                                 : 0;
+inline constexpr int kNextId = Defined<kId + 1>                                 ? kId + 1
+                               : kId < kFirstCustomId&& Defined<kFirstCustomId> ? kFirstCustomId
+                                                                                : 0;
 
-// An activation set tells a kernel which definitions to carry: visit(id, f) calls f(definition).
-// The id has been validated, so the last definition needs no test.
-struct All {
-  template <int kId = 1, class Visitor>
-  static GF_INLINE void visit(int id, Visitor&& visitor) {
-    if constexpr (kNextId<kId> != 0) {
-      if (id != kId) return visit<kNextId<kId>>(id, visitor);
-    }
-    visitor(Definition<kId>{});
+// Calls visitor(Definition<id>{}). The id has been validated, so the last one needs no test.
+template <int kId = 1, class Visitor>
+GF_INLINE void visit_activation(int id, Visitor&& visitor) {
+  if constexpr (kNextId<kId> != 0) {
+    if (id != kId) return visit_activation<kNextId<kId>>(id, visitor);
   }
-};
-
-template <class OneDefinition>
-struct Only {
-  template <class Visitor>
-  static GF_INLINE void visit(int /*id*/, Visitor&& visitor) {
-    visitor(OneDefinition{});
-  }
-};
+  visitor(Definition<kId>{});
+}

@@ -9,7 +9,7 @@
 #include "gatefuse/math/definition.hpp"
 
 #ifdef __CUDACC__
-#include "gatefuse/cuda/ptx/arithmetic.cuh"
+#include "gatefuse/math/ptx/arithmetic.cuh"
 #endif
 
 namespace gatefuse::math {
@@ -39,8 +39,12 @@ GF_INLINE Real at_most(Real x, Real cap) {
 GF_INLINE Real saturate(Real x) { return GF_DEVICE_OR_HOST(__saturatef(x), x < 1 ? x : 1); }
 
 // Within 2 ulp. Subnormal results may be zero.
-GF_INLINE Real exp2(Real x) { return GF_DEVICE_OR_HOST(ptx::ex2_approx(x), exp2f(x)); }
+GF_INLINE Real exp2(Real x) {
+  return GF_DEVICE_OR_HOST(ptx::ex2_approx(x), x < -126 ? 0 : exp2f(x));
+}
+GF_INLINE Real exp2_in_range(Real x) { return exp2(x); }
 GF_INLINE Real reciprocal(Real x) { return GF_DEVICE_OR_HOST(ptx::rcp_approx(x), 1 / x); }
+GF_INLINE Real divide(Real a, Real b) { return a * reciprocal(b); }
 
 #undef GF_DEVICE_OR_HOST
 

@@ -1,24 +1,27 @@
 """The gradient of `glu`, for the operator and for calls that skip the dispatcher."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from gatefuse._spec import Spec
 from gatefuse.torch import _ops
 from gatefuse.torch._dispatch import is_direct, needs_gradient
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.spec = inputs[3:]
+from gatefuse.torch._tensors import TORCH
 
 
 def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     gate, up = ctx.saved_tensors
     direct = is_direct(dy, gate, up) and not needs_gradient(dy, gate, up)
     gradients = (_ops.run_backward if direct else _ops.backward)(dy, gate, up, None, *ctx.spec)
-    return *gradients, *[None] * (3 + len(ctx.spec) - len(gradients))
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.spec = inputs[3:]
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
@@ -33,8 +36,13 @@ torch.library.register_autograd(_ops.backward, _refuse_second_derivative)
 
 class DirectGlu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _save(ctx, inputs, None)
-        return _ops.run_forward(*inputs)
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, dtype: Any, spec: Spec) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.spec = spec
+        return TORCH.forward(spec, gate, up, None, dtype)
 
     backward = staticmethod(_gradients)
+
+
+# Function.apply first spends microseconds on functorch's transforms, which is_direct has ruled out.
+direct_glu: Callable[..., Tensor] = super(torch.autograd.Function, DirectGlu).apply

@@ -40,8 +40,6 @@ def is_direct(*tensors: Tensor | None) -> bool:
         if tensor is not None and (
             type(tensor) not in _ORDINARY
             or not (tensor.is_cuda or tensor.is_cpu)
-            or not torch._C._has_storage(tensor)
-            or tensor.is_nested
             or tensor.is_neg()
         ):
             return False

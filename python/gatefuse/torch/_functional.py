@@ -10,7 +10,7 @@ from gatefuse._activation import Activation
 from gatefuse._framework import gradient_buffers
 from gatefuse._spec import Layout, Spec
 from gatefuse.torch import _ops
-from gatefuse.torch._autograd import DirectGlu
+from gatefuse.torch._autograd import direct_glu
 from gatefuse.torch._dispatch import check_tensors, is_direct, needs_gradient
 from gatefuse.torch._tensors import TORCH
 
@@ -32,10 +32,12 @@ def _forward(spec: Spec, gate: Tensor, up: Tensor | None, out: Tensor | None, dt
         _check_out(gate, up, out)
         (_ops.run_forward_out if direct else _ops.forward_out)(out, gate, up, dtype, *spec)
         return out
-    if direct and not needs_gradient(gate, up):
-        return TORCH.forward(spec, gate, up, None, dtype)
-    y: Tensor = (DirectGlu.apply if direct else _ops.forward)(gate, up, dtype, *spec)
-    return y
+    if not direct:
+        y: Tensor = _ops.forward(gate, up, dtype, *spec)
+        return y
+    if needs_gradient(gate, up):
+        return direct_glu(gate, up, dtype, spec)
+    return TORCH.forward(spec, gate, up, None, dtype)
 
 
 def _backward(spec: Spec, dy: Tensor, gate: Tensor, up: Tensor | None, out: Any, dtype: Any) -> Any:

@@ -26,7 +26,7 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
     return getattr(torch.ops.gatefuse, name).default
 
 
-def run_forward(gate: Tensor, up: Tensor | None, dtype: Any, *spec: Any) -> Tensor:
+def _run_forward(gate: Tensor, up: Tensor | None, dtype: Any, *spec: Any) -> Tensor:
     return TORCH.forward(Spec(*spec), gate, up, None, dtype)
 
 
@@ -61,7 +61,7 @@ def run_backward_out(
 
 
 _INPUTS = f"Tensor gate, Tensor? up, ScalarType? dtype, {_SPEC}"
-forward = _define(f"glu({_INPUTS}) -> Tensor", run_forward, _fake_forward)
+forward = _define(f"glu({_INPUTS}) -> Tensor", _run_forward, _fake_forward)
 backward = _define(f"glu_backward(Tensor dy, {_INPUTS}) -> Tensor[]", run_backward, _fake_backward)
 forward_out = _define(f"glu_out(Tensor(a!) y, {_INPUTS}) -> ()", run_forward_out, lambda *_: None)
 backward_out = _define(

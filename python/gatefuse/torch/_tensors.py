@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gatefuse import _native, _runtime
 from gatefuse._framework import DTYPE_CODES, Framework, wrong_dtype
+from gatefuse.torch._dispatch import check_tensors
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 
@@ -24,10 +25,19 @@ class PyTorch(Framework[Tensor]):
         code = _CODES.get(array.dtype)
         if code is None:
             raise wrong_dtype(name, array.dtype)
-        return array.data_ptr(), array.shape, array.stride(), code, array.get_device()
+        try:
+            return array.data_ptr(), array.shape, array.stride(), code, array.get_device()
+        except RuntimeError:
+            check_tensors(**{name: array})  # knows the usual causes
+            raise
 
-    def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
-        return like.new_empty(shape, dtype=dtype)
+    def empty(self, like: Tensor, shape: Sequence[int] | None, dtype: Any) -> Tensor:
+        # Each keyword that PyTorch has to parse costs about half a microsecond.
+        if dtype is not None:
+            return like.new_empty(like.shape if shape is None else shape, dtype=dtype)
+        if shape is None:
+            return torch.empty_like(like, memory_format=torch.contiguous_format)
+        return like.new_empty(*shape)
 
     def dtype(self, dtype: Any, name: str) -> Any:
         result = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype

@@ -38,7 +38,8 @@ inline void __syncthreads() { emulator::sync_block(); }
 
 template <class T>
 T __shfl_xor_sync(unsigned /*all_lanes*/, T value, unsigned lanes) {
-  return std::bit_cast<T>(emulator::shuffle(std::bit_cast<uint32_t>(value), threadIdx.x % 32 ^ lanes));
+  return std::bit_cast<T>(
+      emulator::shuffle(std::bit_cast<uint32_t>(value), threadIdx.x % 32 ^ lanes));
 }
 
 enum cudaError_t {
@@ -50,7 +51,11 @@ enum cudaError_t {
   cudaErrorNoKernelImageForDevice,
   cudaErrorStubLibrary,
 };
-enum { cudaLaunchAttributeProgrammaticStreamSerialization, cudaDevAttrMultiProcessorCount, cudaEnableDefault };
+enum {
+  cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaDevAttrMultiProcessorCount,
+  cudaEnableDefault
+};
 
 using cudaStream_t = struct CUstream_st*;
 
@@ -98,15 +103,24 @@ cudaError_t answer(T* target, T value) {
 }
 
 inline cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
-inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
-inline cudaError_t cudaDeviceGetAttribute(int* multiprocessors, int, int) { return answer(multiprocessors, 4); }
-inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) { return answer(attributes, {90}); }
-inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* device, int) { return answer(device, {"emulator", 9, 0}); }
+inline cudaError_t cudaSetDevice(int device) {
+  return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
+}
+inline cudaError_t cudaDeviceGetAttribute(int* multiprocessors, int, int) {
+  return answer(multiprocessors, 4);
+}
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
+  return answer(attributes, {90});
+}
+inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* device, int) {
+  return answer(device, {"emulator", 9, 0});
+}
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "an emulated error"; }
 
 // The only driver calls in use get and set the context, and there is none.
-inline cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned, int, void*) {
+inline cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned, int,
+                                                    void*) {
   return answer(function, reinterpret_cast<void*>(+[](void*) { return 0; }));
 }
 

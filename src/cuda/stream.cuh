@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "gatefuse/cuda/launch.cuh"
-#include "gatefuse/cuda/stream_kernel.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/stream_kernel.cuh"
 
 namespace gatefuse::cuda {
 
@@ -33,6 +33,7 @@ StreamArguments<Access::kDims> stream_arguments(const Problem& problem) {
   const int64_t row_pieces = pieces_per_row<Access>(problem.sizes[0]);
   arguments.pieces = problem.elements() / problem.sizes[0] * row_pieces;
   arguments.columns = problem.sizes[0];
+  arguments.dims = problem.dims;
   arguments.activation = problem.activation;
   arguments.params = problem.params;
   for (int dim = 0; dim < std::min(problem.dims, Access::kDims - 1); ++dim) {
@@ -49,48 +50,50 @@ StreamArguments<Access::kDims> stream_arguments(const Problem& problem) {
 }
 
 // Launches with the first of the accesses that fits. Returns false if none does.
-template <class Set, Direction kDirection, class Type, class Access, class... Others>
+template <Direction kDirection, class Type, class Access, class... Others>
 bool launch_first_fit(const Problem& problem, const Queue& queue, cudaError_t& status) {
   if (!Access::fits(problem)) {
     if constexpr (sizeof...(Others) == 0) {
       return false;
     } else {
-      return launch_first_fit<Set, kDirection, Type, Others...>(problem, queue, status);
+      return launch_first_fit<kDirection, Type, Others...>(problem, queue, status);
     }
   }
   const auto arguments = stream_arguments<Access>(problem);
   const int64_t all_threads = ceil_div<int64_t>(arguments.pieces, Access::kPieces);
   // Smaller blocks spread a few tokens over more multiprocessors.
   int threads = kStreamThreads;
-  while (threads > kWarpSize && all_threads < int64_t{threads} * queue.multiprocessors) threads /= 2;
-  status = launch(stream_kernel<Set, kDirection, Type, Access>, arguments,
+  while (threads > kWarpSize && all_threads < int64_t{threads} * queue.multiprocessors)
+    threads /= 2;
+  status = launch(stream_kernel<kDirection, Type, Access>, arguments,
                   dim3(ceil_div<int64_t>(all_threads, threads)), threads, queue);
   return true;
 }
 
-template <class Set, Direction kDirection, Dtype kDtype>
+template <Direction kDirection, Dtype kDtype>
 bool launch_fixed(const Problem& problem, const Queue& queue, cudaError_t& status) {
   constexpr int kPer16 = 16 / size_of(kDtype);
   return problem.views[kGate].dtype == kDtype &&
-         launch_first_fit<Set, kDirection, Fixed<kDtype>, Vectors<kPer16, 1>, Vectors<kPer16 / 2, 2>,
+         launch_first_fit<kDirection, Fixed<kDtype>, Vectors<kPer16, 1>, Vectors<kPer16 / 2, 2>,
                           Pairs<kPer16 / 2, 2>, Runs<kPer16>>(problem, queue, status);
 }
 
-template <class Set, Direction kDirection>
+template <Direction kDirection>
 cudaError_t launch_stream(const Problem& problem, const Queue& queue) {
   cudaError_t status = cudaSuccess;
   if (problem.elements() > GF_MAX_LAUNCH_ELEMENTS) {
     for (const Problem& half : halve(problem)) {
-      if (status == cudaSuccess) status = launch_stream<Set, kDirection>(half, queue);
+      if (status == cudaSuccess) status = launch_stream<kDirection>(half, queue);
     }
     return status;
   }
-  const bool launched = problem.has_one_dtype() &&
-                        (launch_fixed<Set, kDirection, Dtype::kBF16>(problem, queue, status) ||
-                         launch_fixed<Set, kDirection, Dtype::kF16>(problem, queue, status) ||
-                         launch_fixed<Set, kDirection, Dtype::kF32>(problem, queue, status));
+  const bool launched =
+      problem.has_one_dtype() && (launch_fixed<kDirection, Dtype::kBF16>(problem, queue, status) ||
+                                  launch_fixed<kDirection, Dtype::kF16>(problem, queue, status) ||
+                                  launch_fixed<kDirection, Dtype::kF32>(problem, queue, status));
   if (!launched) {
-    launch_first_fit<Set, kDirection, Mixed, Vectors<4, 2>, Strided<3, 4>, Strided<kMaxDims, 1>>(problem, queue, status);
+    launch_first_fit<kDirection, Mixed, Vectors<4, 2>, Strided<3, 4>, Strided<kMaxDims, 1>>(
+        problem, queue, status);
   }
   return status;
 }

@@ -1,7 +1,7 @@
 // The ways in which a thread of the streaming kernel reaches its elements, and when each applies.
 #pragma once
 
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
 
 namespace gatefuse::cuda {
 
@@ -15,10 +15,11 @@ inline bool rows_aligned(const Problem& problem, const View& view, int bytes) {
 }
 
 struct AccessDefaults {
-  static constexpr int kWidth = 1;   // adjacent elements in one load
-  static constexpr int kPieces = 1;  // pieces for each thread
-  static constexpr int kRun = 1;     // loads in a piece, a warp apart, on one index calculation
-  static constexpr int kDims = 3;    // the most dimensions that it can index
+  static constexpr int kWidth = 1;      // adjacent elements in one load
+  static constexpr int kPieces = 1;     // pieces for each thread
+  static constexpr int kRun = 1;        // loads in a piece, a warp apart, on one index calculation
+  static constexpr int kDims = 3;       // the most dimensions that it can index
+  static constexpr bool kDense = true;  // a row's elements are adjacent in every operand
   static constexpr bool kPairs = false;
 };
 
@@ -38,6 +39,7 @@ struct Vectors : AccessDefaults {
 // Gate and up alternate, so one load of twice the width takes both.
 template <int kElements, int kPiecesEach>
 struct Pairs : Vectors<kElements, kPiecesEach> {
+  static constexpr bool kDense = false;
   static constexpr bool kPairs = true;
 
   static bool fits(const Problem& problem) {
@@ -72,6 +74,7 @@ struct Runs : AccessDefaults {
 // Single elements with any strides.
 template <int kMostDims, int kPiecesEach>
 struct Strided : AccessDefaults {
+  static constexpr bool kDense = false;
   static constexpr int kDims = kMostDims;
   static constexpr int kPieces = kPiecesEach;
 

@@ -14,6 +14,8 @@ inline void require_aligned(const void* address, int bytes) {
   std::abort();
 }
 
+inline void materialize(const void* /*address*/) {}
+
 template <int kBytes>
 void load_global(const void* address, uint32_t* words) {
   require_aligned(address, kBytes);

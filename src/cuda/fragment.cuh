@@ -3,9 +3,9 @@
 
 #include <cuda_runtime.h>
 
-#include "gatefuse/cuda/ptx/convert.cuh"
-#include "gatefuse/cuda/ptx/memory.cuh"
-#include "gatefuse/problem.hpp"
+#include "core/problem.hpp"
+#include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/memory.cuh"
 
 #define GF_DEVICE __device__ __forceinline__
 
@@ -14,11 +14,13 @@ namespace gatefuse::cuda {
 // A kernel's element type is either fixed when it is compiled, or read for each operand.
 template <Dtype kDtype>
 struct Fixed {
+  static constexpr bool kFixed = true;
   static constexpr int kMaxBytes = size_of(kDtype);
   static GF_DEVICE Dtype dtype(Dtype /*given*/) { return kDtype; }
 };
 
 struct Mixed {
+  static constexpr bool kFixed = false;
   static constexpr int kMaxBytes = 4;
   static GF_DEVICE Dtype dtype(Dtype given) { return given; }
 };

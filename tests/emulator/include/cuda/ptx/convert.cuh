@@ -37,8 +37,12 @@ struct SmallFloat {
 using Bf16 = SmallFloat<8, 7>;
 using F16 = SmallFloat<5, 10>;
 
-inline uint32_t to_bf16x2(float low, float high) { return Bf16::encode(low) | Bf16::encode(high) << 16; }
-inline uint32_t to_f16x2(float low, float high) { return F16::encode(low) | F16::encode(high) << 16; }
+inline uint32_t to_bf16x2(float low, float high) {
+  return Bf16::encode(low) | Bf16::encode(high) << 16;
+}
+inline uint32_t to_f16x2(float low, float high) {
+  return F16::encode(low) | F16::encode(high) << 16;
+}
 
 inline void from_f16x2(uint32_t pair, float& low, float& high) {
   low = F16::decode(pair);

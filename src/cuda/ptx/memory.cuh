@@ -1,27 +1,29 @@
-// Loads and stores of global memory that is touched once. They avoid the read-only path, because
-// an output may be an input's memory.
+// Loads and stores of global memory. They avoid the read-only path, because an output may be an
+// input's memory, and they carry no cache hint: on Hopper, no_allocate and evict-first cost 4%.
 #pragma once
 
 #include <cstdint>
 
-#ifndef GF_LD
-#define GF_LD "ld.global"
-#endif
-#ifndef GF_ST
-#define GF_ST "st.global"
-#endif
-
 namespace gatefuse::ptx {
+
+// Has the address computed here. Otherwise the compiler repeats the work inside each guarded
+// access.
+template <class T>
+__device__ __forceinline__ void materialize(T*& address) {
+  asm volatile("" : "+l"(address));
+}
 
 // `address` is a multiple of kBytes. Fewer than four bytes go to the low end of words[0].
 template <int kBytes>
 __device__ __forceinline__ void load_global(const void* address, uint32_t* words) {
   if constexpr (kBytes == 16) {
-    asm volatile(GF_LD ".v4.b32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
   } else if constexpr (kBytes == 8) {
-    asm volatile(GF_LD ".v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address));
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(address));
   } else if constexpr (kBytes == 4) {
     asm volatile("ld.global.b32 %0, [%1];" : "=r"(words[0]) : "l"(address));
   } else {
@@ -33,10 +35,10 @@ __device__ __forceinline__ void load_global(const void* address, uint32_t* words
 template <int kBytes>
 __device__ __forceinline__ void store_global(void* address, const uint32_t* words) {
   if constexpr (kBytes == 16) {
-    asm volatile(GF_ST ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
                  "r"(words[1]), "r"(words[2]), "r"(words[3]));
   } else if constexpr (kBytes == 8) {
-    asm volatile(GF_ST ".v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
   } else if constexpr (kBytes == 4) {
     asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(words[0]));
   } else {

@@ -7,24 +7,15 @@
 // Limit     Memory bandwidth.
 #pragma once
 
-#include "gatefuse/cuda/access.hpp"
-#include "gatefuse/cuda/divisor.hpp"
-#include "gatefuse/cuda/fragment.cuh"
-#include "gatefuse/cuda/ptx/dependency.cuh"
+#include "cuda/access.hpp"
+#include "cuda/divisor.hpp"
+#include "cuda/fragment.cuh"
+#include "cuda/ptx/dependency.cuh"
 #include "gatefuse/math/scalar.hpp"
 
 namespace gatefuse::cuda {
 
-#ifndef GF_MINB
-#define GF_MINB
-#endif
-#ifndef GF_PDL
-#define GF_PDL 1
-#endif
-#ifndef GF_THREADS
-#define GF_THREADS 128
-#endif
-inline constexpr int kStreamThreads = GF_THREADS;
+inline constexpr int kStreamThreads = 256;
 
 template <int kDims>
 struct StreamArguments {
@@ -36,6 +27,7 @@ struct StreamArguments {
 
   uint32_t pieces;
   uint32_t columns;
+  int dims;
   int activation;
   Params params;
   Divisor sizes[kDims - 1];  // sizes[0] counts pieces; the last dimension needs no division
@@ -51,14 +43,28 @@ class Piece {
 
   GF_DEVICE void locate(const Arguments& arguments, uint32_t piece) {
     const bool inside = piece < arguments.pieces;
+    piece = inside ? piece : 0;
     const uint32_t slot = arguments.sizes[0].split(piece);
     const uint32_t lane = Access::kRun > 1 ? slot % kWarpSize : 0;
     const uint32_t column = (slot - lane) * kValues + lane * Access::kWidth;
     remaining_ = inside ? static_cast<int>(arguments.columns - column) : 0;
-    index_[0] = column;
+
+    for_each_operand([&](Operand operand) {
+      const auto& tensor = arguments.tensors[operand];
+      const bool adjacent = Access::kDense && Type::kFixed;
+      addresses_[operand] =
+          tensor.data + column * (adjacent ? Type::kMaxBytes : tensor.stride_bytes[0]);
+    });
     GF_UNROLL
-    for (int dim = 1; dim < Access::kDims - 1; ++dim) index_[dim] = arguments.sizes[dim].split(piece);
-    index_[Access::kDims - 1] = piece;
+    for (int dim = 1; dim < Access::kDims; ++dim) {
+      const bool last = dim + 1 == Access::kDims || dim + 1 >= arguments.dims;
+      const uint32_t index = last ? piece : arguments.sizes[dim].split(piece);
+      for_each_operand([&](Operand operand) {
+        addresses_[operand] += index * arguments.tensors[operand].stride_bytes[dim];
+      });
+      if (last) break;
+    }
+    for_each_operand([&](Operand operand) { ptx::materialize(addresses_[operand]); });
   }
 
   GF_DEVICE void load(const Arguments& arguments) {
@@ -68,7 +74,6 @@ class Piece {
     if constexpr (kDirection == Direction::kBackward) load(arguments, kDy, dy_);
   }
 
-  template <class Set>
   GF_DEVICE void activate_and_store(const Arguments& arguments) const {
     if (remaining_ <= 0) return;
     const bool gated = Access::kPairs || arguments.tensors[kUp].data != nullptr;
@@ -87,7 +92,7 @@ class Piece {
     }
 
     if constexpr (kDirection == Direction::kForward) {
-      Set::visit(arguments.activation, [&]<class Definition>(Definition) {
+      math::visit_activation(arguments.activation, [&]<class Definition>(Definition) {
         GF_UNROLL
         for (int i = 0; i < kValues; ++i) {
           gate[i] = math::forward<Definition>(gate[i], up[i], arguments.params);
@@ -97,10 +102,11 @@ class Piece {
     } else {
       float dy[kValues];
       unpack(arguments, kDy, dy_, dy);
-      Set::visit(arguments.activation, [&]<class Definition>(Definition) {
+      math::visit_activation(arguments.activation, [&]<class Definition>(Definition) {
         GF_UNROLL
         for (int i = 0; i < kValues; ++i) {
-          const auto gradients = math::backward<Definition>(dy[i], gate[i], up[i], arguments.params);
+          const auto gradients =
+              math::backward<Definition>(dy[i], gate[i], up[i], arguments.params);
           gate[i] = gradients.dgate;
           up[i] = gradients.dup;
         }
@@ -120,12 +126,21 @@ class Piece {
  private:
   static constexpr int kRunColumns = kWarpSize * Access::kWidth;
 
-  GF_DEVICE std::byte* address(const Arguments& arguments, Operand operand, int step) const {
-    const auto& tensor = arguments.tensors[operand];
-    int64_t offset = 0;
-    GF_UNROLL
-    for (int dim = 0; dim < Access::kDims; ++dim) offset += index_[dim] * tensor.stride_bytes[dim];
-    return tensor.data + offset + step * kRunColumns * Type::kMaxBytes;
+  template <class Visitor>
+  static GF_DEVICE void for_each_operand(Visitor visit) {
+    visit(kGate);
+    if constexpr (!Access::kPairs) visit(kUp);
+    if constexpr (kDirection == Direction::kForward) {
+      visit(kY);
+    } else {
+      visit(kDy);
+      visit(kDgate);
+      if constexpr (!Access::kPairs) visit(kDup);
+    }
+  }
+
+  [[nodiscard]] GF_DEVICE std::byte* address(Operand operand, int step) const {
+    return addresses_[operand] + step * kRunColumns * Type::kMaxBytes;
   }
 
   template <int kWidth>
@@ -134,7 +149,7 @@ class Piece {
     GF_UNROLL
     for (int step = 0; step < Access::kRun; ++step) {
       if (step * kRunColumns >= remaining_) continue;
-      fragments[step].load(address(arguments, operand, step), arguments.tensors[operand].dtype);
+      fragments[step].load(address(operand, step), arguments.tensors[operand].dtype);
     }
   }
 
@@ -153,38 +168,34 @@ class Piece {
     GF_UNROLL
     for (int step = 0; step < Access::kRun; ++step) {
       if (step * kRunColumns >= remaining_) continue;
-      Fragment<Type, kWidth>::store(address(arguments, operand, step), values + step * kWidth,
+      Fragment<Type, kWidth>::store(address(operand, step), values + step * kWidth,
                                     arguments.tensors[operand].dtype);
     }
   }
 
-  uint32_t index_[Access::kDims];
+  std::byte* addresses_[kOperandCount];
   int remaining_;  // columns from this piece's first to the end of its row
   Fragment<Type, (Access::kPairs ? 2 : 1) * Access::kWidth> gate_[Access::kRun];
   Fragment<Type, Access::kWidth> up_[Access::kRun];
   Fragment<Type, Access::kWidth> dy_[Access::kRun];
 };
 
-template <class Set, Direction kDirection, class Type, class Access>
-__global__ void __launch_bounds__(kStreamThreads GF_MINB)
+template <Direction kDirection, class Type, class Access>
+__global__ void __launch_bounds__(kStreamThreads)
     stream_kernel(const __grid_constant__ StreamArguments<Access::kDims> arguments) {
   Piece<kDirection, Type, Access> pieces[Access::kPieces];
   const uint32_t first = blockIdx.x * blockDim.x * Access::kPieces + threadIdx.x;
   GF_UNROLL
   for (int i = 0; i < Access::kPieces; ++i) pieces[i].locate(arguments, first + i * blockDim.x);
 
-#if GF_PDL == 0
-  ptx::launch_dependents();
-#endif
+  // Releasing the next kernel only now keeps it from running beside the one before this.
   ptx::wait_for_prerequisites();
-#if GF_PDL == 1
   ptx::launch_dependents();
-#endif
 
   GF_UNROLL
   for (auto& piece : pieces) piece.load(arguments);
   GF_UNROLL
-  for (const auto& piece : pieces) piece.template activate_and_store<Set>(arguments);
+  for (const auto& piece : pieces) piece.activate_and_store(arguments);
 }
 
 }  // namespace gatefuse::cuda

@@ -1,0 +1,44 @@
+"""The examples check themselves, and the docs' code runs."""
+
+import os
+import re
+
+import huggingface_hub
+import pytest
+
+from processes import ROOT, run_code, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_demo():
+    assert run_python("examples/demo.py").count("ulp against float64") == 2
+
+
+def test_train_step():
+    losses = re.findall(r"gatefuse: loss ([0-9.]+)", run_python("examples/train_step.py"))
+    assert float(losses[-1]) < float(losses[0])
+
+
+def test_real_models_write_the_same_text():
+    if os.environ.get("HF_HUB_OFFLINE") == "1":
+        pytest.skip("HF_HUB_OFFLINE is set")
+    try:
+        huggingface_hub.hf_hub_download("google/flan-t5-small", "config.json")
+        huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    except OSError as error:
+        pytest.skip(f"the models cannot be downloaded: {error}")
+    assert "gatefuse: 'Das Haus" in run_python("examples/generate_text.py")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)])
+def test_the_docs_code_runs(page):
+    run_code("\n".join(python_blocks(page)))
+
+
+def test_the_docs_tables_are_current():
+    run_python("-m", "tools.update_docs", "--check")

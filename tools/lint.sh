@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Checks all code; with --fix, formats it. clang-tidy reads the kernels through their host build.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+mapfile -t sources < <(find bindings examples include src tests -type f -regextype egrep \
+  -regex '.*\.(c|h|cpp|hpp|cu|cuh|inc)')
+if [[ ${1:-} == --fix ]]; then
+  clang-format -i "${sources[@]}"
+  ruff format --quiet
+  exec ruff check --quiet --fix
+fi
+
+clang-format --dry-run --Werror "${sources[@]}"
+ruff format --check
+ruff check
+mypy
+
+units() { printf '%s\n' "${sources[@]}" | grep -E '\.(c|cpp|cu)$' | grep -E "$@"; }
+tidy() {
+  xargs -P "$(nproc)" -n 1 clang-tidy --quiet --extra-arg=-Wno-ignored-optimization-argument "$@" \
+    2> >(grep -v 'warnings\? generated' >&2)
+}
+units -v '^bindings/|^tests/cpp/.*\.cu$' | tidy -p build/sanitized
+# GPU-only tests are host code but for a few lines, so the toolkit's headers read them as C++.
+if nvcc=$(command -v nvcc); then
+  for unit in $(units '^tests/cpp/.*\.cu$'); do
+    clang-tidy --quiet "$unit" -- -x c++ -std=c++20 -Iinclude -Isrc -DGF_NO_UNROLL \
+      -isystem "$(dirname "$nvcc")/../include" -include device_launch_parameters.h \
+      '-D__nanosleep(ns)=(void)(ns)'
+  done
+fi
+units '^bindings/' | tidy -p build/python
