@@ -11,22 +11,8 @@ DTYPES = [F32, F16, BF16]
 
 # Real models' values, then ones that ordinary data reaches more often. A parameter that is not
 # listed gets 1.5, so that a new activation needs no line here.
-_MODEL_VALUES = {
-    "threshold": 0.01,
-    "limit": 7,
-    "alpha": 1.702,
-    "offset": 1,
-    "beta1": 4,
-    "beta2": 25,
-}
-_TIGHT_VALUES = {
-    "threshold": -0.5,
-    "limit": 1.25,
-    "alpha": 0.75,
-    "offset": -0.25,
-    "beta1": 0.5,
-    "beta2": 1.5,
-}
+_MODEL_VALUES = dict(threshold=0.01, limit=7, alpha=1.702, offset=1, beta1=4, beta2=25)
+_TIGHT_VALUES = dict(threshold=-0.5, limit=1.25, alpha=0.75, offset=-0.25, beta1=0.5, beta2=1.5)
 
 
 def _with(values, definition):

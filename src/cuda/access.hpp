@@ -36,6 +36,14 @@ struct Vectors : AccessDefaults {
   }
 };
 
+// For a few tokens only latency counts, so each thread gets less to do ("tokens" benchmark).
+template <int kElements>
+struct FewVectors : Vectors<kElements, 1> {
+  static bool fits(const Problem& problem) {
+    return problem.elements() <= 65536 && Vectors<kElements, 1>::fits(problem);
+  }
+};
+
 // Gate and up alternate, so one load of twice the width takes both.
 template <int kElements, int kPiecesEach>
 struct Pairs : Vectors<kElements, kPiecesEach> {

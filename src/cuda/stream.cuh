@@ -62,9 +62,8 @@ bool launch_first_fit(const Problem& problem, const Queue& queue, cudaError_t& s
   const auto arguments = stream_arguments<Access>(problem);
   const int64_t all_threads = ceil_div<int64_t>(arguments.pieces, Access::kPieces);
   // Smaller blocks spread a few tokens over more multiprocessors.
-  int threads = kStreamThreads;
-  while (threads > kWarpSize && all_threads < int64_t{threads} * queue.multiprocessors)
-    threads /= 2;
+  const bool few = all_threads < int64_t{kStreamThreads} * queue.multiprocessors;
+  const int threads = few ? kStreamThreads / 2 : kStreamThreads;
   status = launch(stream_kernel<kDirection, Type, Access>, arguments,
                   dim3(ceil_div<int64_t>(all_threads, threads)), threads, queue);
   return true;
@@ -74,8 +73,9 @@ template <Direction kDirection, Dtype kDtype>
 bool launch_fixed(const Problem& problem, const Queue& queue, cudaError_t& status) {
   constexpr int kPer16 = 16 / size_of(kDtype);
   return problem.views[kGate].dtype == kDtype &&
-         launch_first_fit<kDirection, Fixed<kDtype>, Vectors<kPer16, 1>, Vectors<kPer16 / 2, 2>,
-                          Pairs<kPer16 / 2, 2>, Runs<kPer16>>(problem, queue, status);
+         launch_first_fit<kDirection, Fixed<kDtype>, FewVectors<kPer16 / 2>, Vectors<kPer16, 1>,
+                          Vectors<kPer16 / 2, 2>, Pairs<kPer16 / 2, 2>, Runs<kPer16>>(
+             problem, queue, status);
 }
 
 template <Direction kDirection>

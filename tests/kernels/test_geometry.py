@@ -75,8 +75,10 @@ def test_any_geometry(device, data):
 def test_every_path_has_every_activation(device, act, dtype):
     for layout in PACKED_LAYOUTS:
         check(device, act, (3, 136), dtype, layout, lambda: DENSE)
+    check(device, act, (65, 1026 if dtype == F32 else 1028), dtype, "halves", lambda: DENSE)
     for arrangement in (Arrangement(offset=1), Arrangement(step=2), Arrangement(padding=2)):
         check(device, act, (3, 136), dtype, "split", lambda a=arrangement: a)
+    check(device, act, (65, 1024), dtype, "halves", lambda: DENSE)
     check(device, act, (2, 2, 2, 2, 8), dtype, "split", lambda: Arrangement(padding=1))
 
 

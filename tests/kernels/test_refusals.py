@@ -59,9 +59,9 @@ def test_bad_types(device):
     for dtype in (np.float64, np.int32):
         with pytest.raises(TypeError, match=f"up has the dtype .*{np.dtype(dtype)}"):
             device.api.glu(x, device.put(np.ones((4, 8), dtype)), act="silu")
-    with pytest.raises(TypeError, match="out_dtype has the dtype .*float64"):
+    with pytest.raises(TypeError, match=r"out_dtype has the dtype .*float64"):
         device.api.glu(x, act="silu", out_dtype="float64")
-    with pytest.raises(TypeError, match="gate is a .*list"):
+    with pytest.raises(TypeError, match=r"gate is a .*list"):
         device.api.glu([1.0, 2.0], act="silu")
     with pytest.raises(TypeError, match="act is None"):
         device.api.glu(x, act=None)
