@@ -61,7 +61,7 @@ target_include_directories(gatefuse SYSTEM PUBLIC ${DLPACK_INCLUDE_DIR} PRIVATE 
 target_link_libraries(gatefuse PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/cpu_targets.cmake)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu)
 if(GATEFUSE_SANITIZE)
   add_subdirectory(tests/emulator)
 elseif(GATEFUSE_CUDA)

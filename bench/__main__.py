@@ -7,9 +7,18 @@ from pathlib import Path
 
 import torch
 
-from bench import cpu, gpu, report
+from bench import cpu, gpu, quant, report
 
-SUITES = {**gpu.SUITES, **cpu.SUITES}
+CPU_SUITES = {"cpu": cpu.elementwise, "cpu-quant": quant.on_cpu}
+SUITES = {
+    "activations": gpu.activations,
+    "peers": gpu.against_peers,
+    "layouts": gpu.layouts,
+    "tokens": gpu.token_counts,
+    "call": gpu.python_call,
+    "quant": quant.on_gpu,
+    **CPU_SUITES,
+}
 
 
 def main() -> None:
@@ -19,7 +28,7 @@ def main() -> None:
     )
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="the results")
     arguments = parser.parse_args()
-    available = SUITES if torch.cuda.is_available() else cpu.SUITES
+    available = SUITES if torch.cuda.is_available() else CPU_SUITES
     for name in arguments.suites:
         if name not in available:
             parser.error(

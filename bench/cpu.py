@@ -52,6 +52,3 @@ def elementwise() -> Iterator[Row]:
             yield against_copy(
                 contenders, inputs, tensors * inputs.dy.nbytes, **labels, threads=threads
             )
-
-
-SUITES = {"cpu": elementwise}

@@ -36,7 +36,7 @@ def graphs(
         each = [functools.partial(contender, inputs) for inputs in sets]
         for call in each[1:]:
             call()
-        rounds[name] = in_graph(each * (calls // len(sets)))
+        rounds[name] = in_graph(each * -(-calls // len(sets)))
     return rounds
 
 
@@ -132,12 +132,3 @@ def python_call() -> Iterator[Row]:
         yield row(interleave(rounds), work=work, shape=gate.shape)
         gate.requires_grad_()
         up.requires_grad_()
-
-
-SUITES = {
-    "activations": activations,
-    "peers": against_peers,
-    "layouts": layouts,
-    "tokens": token_counts,
-    "call": python_call,
-}

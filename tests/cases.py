@@ -29,6 +29,37 @@ SILU = Activation("silu")
 
 PACKED_LAYOUTS = ["halves", "swapped", "pairs", 4]
 
+# The arguments of a Quant. First each recipe, then every variation that changes the arithmetic.
+MAIN_RECIPES = [
+    dict(recipe="tensor"),
+    dict(recipe="tensor", scale=0.037),
+    dict(recipe="token"),
+    dict(recipe="block"),
+    dict(recipe="mx"),
+    dict(recipe="mx", dtype="e2m1"),
+    dict(recipe="nvfp4"),
+]
+RECIPES = [
+    *MAIN_RECIPES,
+    *({**each, "dtype": "e5m2"} for each in MAIN_RECIPES[:5]),
+    *(dict(recipe=name, pow2=True) for name in ("tensor", "token", "block", "nvfp4")),
+    *(dict(recipe=name, min_scale=0.01) for name in ("tensor", "token", "block")),
+    *(dict(recipe=name, dtype="int8") for name in ("token", "block")),
+    *(dict(recipe="mx", dtype=name, mx_rule="floor") for name in ("e4m3", "e5m2", "e2m1")),
+    dict(recipe="block", block=(1, 64)),
+    dict(recipe="block", block=(128, 128)),
+    dict(recipe="nvfp4", scale=0.002),
+]
+GEMM_LAYOUTS = [
+    dict(recipe="block", scale_layout="mn_major"),
+    dict(recipe="block", block=(1, 64), scale_layout="mn_major"),
+    dict(recipe="block", pow2=True, scale_layout="packed_ue8m0"),
+    dict(recipe="block", block=(128, 128), scale_layout="padded"),
+    dict(recipe="mx", scale_layout="packed_ue8m0"),
+    dict(recipe="mx", scale_layout="swizzled"),
+    dict(recipe="nvfp4", scale_layout="swizzled"),
+]
+
 
 def columns(layout, width):
     """Where a packed row keeps the gate and the up of each output column."""

@@ -46,7 +46,7 @@ def pytest_runtest_setup(item):
 def device(request, monkeypatch):
     if request.param == "emulator":
         assert gatefuse.backends()["cuda"].startswith("emulator")
-        monkeypatch.setattr(gatefuse._numpy, "_NUMPY", devices.EmulatedCuda())
+        monkeypatch.setattr(gatefuse._arrays.NUMPY, "__class__", devices.EmulatedCuda)
     if request.param in ("cpu", "emulator"):
         return devices.NumPyDevice()
     return devices.TorchDevice(request.param.removeprefix("torch_"))
@@ -60,4 +60,27 @@ def torch_device(request):
 def pytest_make_parametrize_id(val):
     if isinstance(val, gatefuse.Activation):
         return "-".join([val.name, *(f"{value:g}" for value in val.params.values())])
+    if isinstance(val, dict):
+        return "-".join(str(value).replace(" ", "") for value in val.values())
     return getattr(val, "name", None)
+
+
+@pytest.fixture
+def guarded(device, monkeypatch):
+    """Whatever a fused call allocates, workspace too, starts poisoned and between guard bytes."""
+    framework, placed = device.api.Quantized.framework, []
+    original = framework.submit
+
+    def empty(self, like, shape, dtype):
+        dtype = device.numpy_dtype(like.dtype if dtype is None else dtype)
+        placed.append(devices.Placed.output(device, like.shape if shape is None else shape, dtype))
+        return placed[-1].tensor
+
+    def submit(self, *arguments):
+        original(*arguments)
+        while placed:
+            placed.pop().read()
+
+    monkeypatch.setattr(type(framework), "empty", empty)
+    monkeypatch.setattr(type(framework), "submit", submit)
+    return device

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import gatefuse
-from gatefuse import _numpy
+from gatefuse import _arrays
 
 POISON = 0xFF  # a NaN in every float type
 
@@ -33,7 +33,10 @@ class NumPyDevice:
         return dtype
 
     def put(self, array):
-        return Placed(self, array).tensor
+        return None if array is None else Placed(self, np.asarray(array)).tensor
+
+    def numpy_dtype(self, dtype):
+        return dtype
 
     def call(self, function, *arrays, **options):
         """Calls the API with NumPy arrays in and out."""
@@ -58,7 +61,7 @@ class TorchDevice(NumPyDevice):
         return self.torch.empty(size, dtype=self.torch.uint8, device=self.device)
 
     def download(self, tensor):
-        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        dtype = self.numpy_dtype(tensor.dtype)
         bits = getattr(self.torch, f"int{8 * dtype.itemsize}")
         return tensor.detach().view(bits).cpu().numpy().view(dtype).copy()
 
@@ -68,8 +71,11 @@ class TorchDevice(NumPyDevice):
     def dtype(self, dtype):
         return getattr(self.torch, dtype.name)
 
+    def numpy_dtype(self, dtype):
+        return np.dtype(str(dtype).removeprefix("torch."))
 
-class EmulatedCuda(_numpy.NumPy):
+
+class EmulatedCuda(_arrays.NumPy):
     """Labels host memory as CUDA's, for a library whose CUDA back end was built for the host."""
 
     def describe(self, *arguments):

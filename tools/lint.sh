@@ -18,7 +18,7 @@ mypy
 
 units() { printf '%s\n' "${sources[@]}" | grep -E '\.(c|cpp|cu)$' | grep -E "$@"; }
 tidy() {
-  xargs -P "$(nproc)" -n 1 clang-tidy --quiet --extra-arg=-Wno-ignored-optimization-argument "$@" \
+  xargs -P "$(nproc)" -n 1 clang-tidy --quiet --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-unknown-warning-option "$@" \
     2> >(grep -v 'warnings\? generated' >&2)
 }
 units -v '^bindings/|^tests/cpp/.*\.cu$' | tidy -p build/sanitized

@@ -1,59 +1,11 @@
 // gatefuse._native: the C ABI on raw addresses, so that one module serves every framework and is
 // linked against none. python/gatefuse/_native.pyi describes the arguments.
 
-#include <nanobind/nanobind.h>
-
-#include <array>
-#include <string>
-
-#include "gatefuse/gatefuse.hpp"
-#include "openmp.hpp"
-
-namespace nb = nanobind;
+#include "arguments.hpp"
+#include "named_call.hpp"
 
 namespace gatefuse::python {
 namespace {
-
-using Integers = std::array<int64_t, GF_MAX_RANK>;
-
-// A rank past the limit is left for the library to refuse, which it does before reading these.
-void read_integers(const nb::tuple& given, Integers& integers) {
-  for (size_t i = 0; i < std::min(given.size(), integers.size()); ++i) {
-    integers[i] = nb::cast<int64_t>(given[i]);
-  }
-}
-
-class Tensor {
- public:
-  explicit Tensor(nb::handle description) : present_(!description.is_none()) {
-    if (!present_) return;
-    const auto fields = nb::cast<nb::tuple>(description);
-    const auto shape = nb::cast<nb::tuple>(fields[1]);
-    read_integers(shape, shape_);
-    read_integers(nb::cast<nb::tuple>(fields[2]), strides_);
-    const auto dtype = nb::cast<int>(fields[3]);
-    const auto device = nb::cast<int>(fields[4]);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as integers
-    tensor_ = {reinterpret_cast<void*>(nb::cast<uintptr_t>(fields[0])),
-               device < 0 ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, device},
-               static_cast<int32_t>(shape.size()),
-               {static_cast<uint8_t>(dtype >> 8), static_cast<uint8_t>(dtype), 1},
-               shape_.data(),
-               strides_.data(),
-               0};
-  }
-  Tensor(const Tensor&) = delete;
-  Tensor& operator=(const Tensor&) = delete;
-  ~Tensor() = default;
-
-  operator const DLTensor*() const { return present_ ? &tensor_ : nullptr; }
-
- private:
-  bool present_;
-  DLTensor tensor_{};
-  Integers shape_;
-  Integers strides_;
-};
 
 class Output {
  public:
@@ -65,27 +17,6 @@ class Output {
   Tensor data_;
   gf_output output_;
 };
-
-gf_options read_options(const nb::tuple& fields) {
-  gf_options options{sizeof(gf_options)};
-  options.activation.id = nb::cast<int32_t>(fields[0]);
-  for (const nb::handle value : fields[1]) {
-    const int32_t index = options.activation.param_count++;
-    if (index < GF_MAX_PARAMS) options.activation.params[index] = nb::cast<float>(value);
-  }
-  options.layout = nb::cast<int64_t>(fields[2]);
-  options.block_size = nb::cast<int64_t>(fields[3]);
-  return options;
-}
-
-gf::Context read_context(const nb::tuple& fields) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give streams as integers
-  gf::Context context(reinterpret_cast<void*>(nb::cast<uintptr_t>(fields[0])));
-  context.disable_pdl = nb::cast<bool>(fields[1]) ? 0 : 1;
-  context.threads = nb::cast<int32_t>(fields[2]);
-  if (nb::cast<bool>(fields[3])) context.parallel_for = openmp_parallel_for();
-  return context;
-}
 
 void forward(nb::handle gate, nb::handle up, nb::handle y, const nb::tuple& given_options,
              const nb::tuple& given_context) {
@@ -155,6 +86,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = gf_version();
   module.def("activations", activations);
   module.def("find_activation", [](const char* name) { return gf::Activation(name).id; });
+  module.def("run", run_named_call);
   module.def("backend_info", backend_info);
   module.def("forward", forward, nb::arg(), optional, nb::arg(), nb::arg(), nb::arg());
   module.def("backward", backward, nb::arg(), nb::arg(), optional, nb::arg(), optional, nb::arg(),

@@ -1,4 +1,5 @@
-/* The C ABI of gatefuse: gated activations y = f(gate) * v(up), forward and backward.
+/* The C ABI of gatefuse: gated activations y = f(gate) * v(up), forward and backward, with
+ * quantized outputs if you wish.
  *
  * Tensors are borrowed. A call runs on their device, never allocates or synchronizes, and checks
  * everything before it writes anything. Every function is thread-safe.
@@ -7,6 +8,8 @@
  * fill in what you need: zero always means the default. */
 #ifndef GATEFUSE_GATEFUSE_H_
 #define GATEFUSE_GATEFUSE_H_
+
+/* NOLINTBEGIN(modernize-*): this is C */
 
 #include <dlpack/dlpack.h>
 #include <stddef.h>
@@ -80,22 +83,117 @@ typedef enum gf_layout {
   GF_LAYOUT_UNGATED = 5  /* y = f(gate); there is no up */
 } gf_layout;
 
+/* Which values share a scale. Every scale decodes: value = data * scale * global scale. */
+typedef enum gf_recipe {
+  GF_RECIPE_TENSOR = 1, /* all of them; there is only a global scale, FP32 */
+  GF_RECIPE_TOKEN = 2,  /* a row; FP32 */
+  GF_RECIPE_BLOCK = 3,  /* block_rows x block_columns; FP32 */
+  GF_RECIPE_MX = 4,     /* 32 of a row; E8M0 */
+  GF_RECIPE_NVFP4 = 5   /* 16 of a row; E4M3, and a global scale */
+} gf_recipe;
+
+/* Tensors of these have their DLPack type, or uint8. E2M1 has two values in a byte, low first. */
+typedef enum gf_format {
+  GF_FORMAT_DEFAULT = 0, /* E2M1 for NVFP4, otherwise E4M3 */
+  GF_FORMAT_E4M3 = 1,
+  GF_FORMAT_E5M2 = 2,
+  GF_FORMAT_E2M1 = 3,
+  GF_FORMAT_INT8 = 4
+} gf_format;
+
+typedef enum gf_scale_rounding {
+  GF_ROUND_DEFAULT = 0,  /* up to a power of two for MX; otherwise to nearest */
+  GF_ROUND_POW2_UP = 1,  /* up to a power of two */
+  GF_ROUND_OCP_FLOOR = 2 /* MX only: the OCP rule, under which the largest values may saturate */
+} gf_scale_rounding;
+
+/* The dense storage of the scales of `lines` rows with `groups` scales each. up(n, k) rounds n up
+ * to a multiple of k, and padding is written as zero. */
+typedef enum gf_scale_layout {
+  GF_SCALES_COMPACT = 0,  /* [lines, groups] */
+  GF_SCALES_MN_MAJOR = 1, /* [groups, up(lines, 4)] */
+  GF_SCALES_PACKED_UE8M0 =
+      2,                  /* int32 [up(groups, 4) / 4, up(lines, 4)], an exponent in each byte */
+  GF_SCALES_SWIZZLED = 3, /* [up(lines, 128), up(groups, 4)], in tiles of 128 x 4 */
+  GF_SCALES_PADDED = 4    /* [lines, up(groups, 4)] */
+} gf_scale_layout;
+
+typedef struct gf_quant {
+  size_t struct_size;
+  int32_t recipe;         /* a gf_recipe */
+  int32_t format;         /* a gf_format */
+  int32_t scale_rounding; /* a gf_scale_rounding */
+  int32_t scale_layout;   /* a gf_scale_layout */
+  int32_t block_rows;     /* GF_RECIPE_BLOCK: 1 x 128 by default, 1 x 64 or 128 x 128 */
+  int32_t block_columns;
+  float min_scale; /* the floor of FP32 scales found from the data; by default 2^-126 */
+  /* Results are rounded to this float type before they are quantized; float32 leaves them as they
+   * are. By default it is the type that the inputs share, or else float32. */
+  DLDataType round_to;
+} gf_quant;
+
+/* The scales of an input that arrives quantized. */
+typedef struct gf_scales {
+  size_t struct_size;
+  const gf_quant* quant;
+  const DLTensor* scale;
+  const DLTensor* global_scale;
+  int64_t columnwise; /* gf_dequantize only: non-zero for what was a gf_output's columnwise_data */
+} gf_scales;
+
+/* Without `quant` there is only `data`, which may be exactly the memory of an input. Any other
+ * overlap is refused. With it there is `data`, `columnwise_data` or both, each with its scales. */
+typedef struct gf_output {
+  size_t struct_size;
+  const DLTensor* data;
+  const gf_quant* quant;
+  const DLTensor* scale;
+  const DLTensor* columnwise_data; /* the transpose, quantized along its own rows */
+  const DLTensor* columnwise_scale;
+  /* These three are single float32 values, on the device. */
+  const DLTensor* global_scale; /* written, for GF_RECIPE_TENSOR and GF_RECIPE_NVFP4 */
+  const DLTensor* given_scale;  /* read as the global scale, which is otherwise found */
+  const DLTensor* amax;         /* raised to the largest magnitude that was quantized */
+} gf_output;
+
+/* Every tensor here is optional. All axes of a tensor but the last count as its rows. */
 typedef struct gf_options {
   size_t struct_size;
   gf_activation activation;
   int64_t layout; /* a gf_layout */
   int64_t block_size;
-} gf_options;
 
-/* `data` may be exactly the memory of an input. Any other overlap is refused. */
-typedef struct gf_output {
-  size_t struct_size;
-  const DLTensor* data;
-} gf_output;
+  const gf_scales* gate_scales;
+  const gf_scales* up_scales;
+  const gf_scales* dy_scales;
+
+  /* Added before the activation: [width] or [experts, width], in the layout of gate and of up. */
+  const DLTensor* gate_bias;
+  const DLTensor* up_bias;
+  const DLTensor* row_scale; /* one factor for each row of y */
+
+  /* The live rows, as int32 on the device. Other rows are neither read nor written. */
+  const DLTensor* row_counts;  /* [experts], for tensors of shape [experts, capacity, width] */
+  const DLTensor* row_offsets; /* [experts + 1]: expert e has the rows from [e] up to [e + 1] */
+  /* Written, for row_offsets with columnwise_data: where each expert starts along the transpose's
+   * rows, always on a multiple of 128. */
+  const DLTensor* columnwise_offsets;
+
+  /* Further results of gf_backward. */
+  const DLTensor* dgate_bias; /* [width] or [experts, width] */
+  const DLTensor* dup_bias;
+  const DLTensor* drow_scale;
+  const gf_output* y; /* the forward result, computed again; never quantized */
+} gf_options;
 
 /* Calls task(task_state, i) once for each i in [0, count), on any threads, and then returns. */
 typedef void (*gf_parallel_for)(void* state, int32_t count,
                                 void (*task)(void* task_state, int32_t i), void* task_state);
+
+typedef struct gf_plan {
+  size_t struct_size;
+  size_t workspace_bytes; /* zero, except for sums, row offsets and scales that take two passes */
+} gf_plan;
 
 /* How a call runs; it never changes the result. NULL gives the defaults. */
 typedef struct gf_context {
@@ -105,6 +203,11 @@ typedef struct gf_context {
   void* parallel_for_state;
   int32_t threads;     /* CPU: at most this many; by default, one for each available core */
   int32_t disable_pdl; /* CUDA: non-zero turns programmatic dependent launch off */
+  /* Scratch memory on the tensors' device, on a multiple of 16 bytes. It needs no clearing. */
+  void* workspace;
+  size_t workspace_bytes;
+  /* If set, the call only checks its arguments and fills this in. Addresses are not looked at. */
+  gf_plan* plan;
 } gf_context;
 
 /* y = f(gate) * v(up). Each tensor is F32, F16 or BF16, with any strides. With a layout other than
@@ -118,11 +221,29 @@ GF_API gf_status gf_backward(const DLTensor* dy, const DLTensor* gate, const DLT
                              const gf_output* dgate, const gf_output* dup,
                              const gf_options* options, const gf_context* context);
 
+/* y = x, quantized. `options` may be NULL, and has no activation or layout. */
+GF_API gf_status gf_quantize(const DLTensor* x, const gf_output* y, const gf_options* options,
+                             const gf_context* context);
+
+/* y = data * scale * global scale. `options` may be NULL, and has at most the live rows. */
+GF_API gf_status gf_dequantize(const DLTensor* data, const gf_scales* scales, const DLTensor* y,
+                               const gf_options* options, const gf_context* context);
+
+/* One step of delayed scaling, on dense float32 tensors: scale and amax [...], history [...,
+ * steps]. Pushes amax onto the front of the history, sets scale to what `quant` would find for
+ * 2^margin times the history's maximum, and zeroes amax. An amax that is not finite is dropped, and
+ * a history of zeros leaves the scale as it was. */
+GF_API gf_status gf_update_scale(const DLTensor* scale, const DLTensor* amax,
+                                 const DLTensor* history, const gf_quant* quant, int32_t margin,
+                                 const gf_context* context);
+
 /* Loads the back end of a DLDeviceType and describes it in one line, or says why it cannot run. */
 GF_API gf_status gf_backend_info(int32_t device_type, const char** description);
 
 #ifdef __cplusplus
 }
 #endif
+
+/* NOLINTEND(modernize-*) */
 
 #endif /* GATEFUSE_GATEFUSE_H_ */

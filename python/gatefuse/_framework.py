@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from gatefuse import _native
@@ -14,11 +14,14 @@ Array = TypeVar("Array")
 
 # DLPack's type code << 8 | bits, by the name that NumPy, ml_dtypes and PyTorch all use.
 DTYPE_CODES = {"float32": 2 << 8 | 32, "float16": 2 << 8 | 16, "bfloat16": 4 << 8 | 16}
+# For bytes, counts and offsets. The library knows which a tensor must be, and says so.
+INTEGER_CODES = {"uint8": 1 << 8 | 8, "int32": 32, "int64": 64}
 
 
 def wrong_dtype(name: str, dtype: object) -> TypeError:
+    remedy = "Wrap it with its scales in a Quantized." if "float8" in str(dtype) else "Convert it."
     return TypeError(
-        f"{name} has the dtype {dtype}; it must be float32, float16 or bfloat16. Convert it first."
+        f"{name} has the dtype {dtype}; it must be float32, float16 or bfloat16. {remedy}"
     )
 
 
@@ -33,8 +36,21 @@ def gradient_buffers(out: Any, has_up: bool) -> tuple[Any, Any]:
 
 class Framework(ABC, Generic[Array]):
     @abstractmethod
-    def describe(self, array: Array, name: str) -> _native.Tensor:
-        """Refuses what the library cannot read."""
+    def check_array(self, array: Any, name: str) -> None:
+        """Refuses what is not one of this framework's arrays."""
+
+    @abstractmethod
+    def describe(
+        self, array: Array, name: str, written: bool = False, integers: bool = False
+    ) -> _native.Tensor:
+        """Refuses what the library cannot use."""
+
+    @abstractmethod
+    def named(self, dtype: str) -> Any:
+        """The framework's own object for any dtype."""
+
+    @abstractmethod
+    def code(self, dtype: Any) -> int: ...
 
     @abstractmethod
     def empty(self, like: Array, shape: Sequence[int] | None, dtype: Any) -> Array:
@@ -47,11 +63,15 @@ class Framework(ABC, Generic[Array]):
     @abstractmethod
     def context(self, device: int) -> _native.Context: ...
 
+    def promote(self, gate: Any, up: Any) -> Any:
+        """Only float32 holds two different types."""
+        return gate.dtype if up is None or up.dtype == gate.dtype else self.named("float32")
+
     def new_y(self, spec: Spec, gate: Any, up: Any, dtype: Any) -> Array:
         if dtype is not None:
             dtype = self.dtype(dtype, "out_dtype")
         elif up is not None and up.dtype != gate.dtype:
-            dtype = self.dtype("float32", "y")  # the only type that holds both
+            dtype = self.promote(gate, up)
         return self.empty(gate, spec.output_shape(gate), dtype)
 
     def new_gradient(self, x: Any, dtype: Any) -> Array:
@@ -90,12 +110,37 @@ class Framework(ABC, Generic[Array]):
         )
         return [dgate] if dup is None else [dgate, dup]
 
-    def _describe_output(self, out: Any, dtype: Any) -> _native.Tensor:
-        view = self.describe(out, "out")
+    def run(
+        self,
+        function: str,
+        spec: Spec | None,
+        inputs: Mapping[str, Array],
+        outputs: Mapping[str, Array],
+        quants: Mapping[str, Sequence[float]],
+    ) -> None:
+        """Any call, with its tensors by name."""
+        views = {name: self.describe(x, name, False, True) for name, x in inputs.items()}
+        views |= {name: self.describe(x, name, True, True) for name, x in outputs.items()}
+        name, like = next(iter(outputs.items()))
+        arguments = quants, _options(spec) if spec else (0, (), 0, 0), self.context(views[name][4])
+        if needed := _native.run(function, views, *arguments):
+            workspace = self.empty(like, (needed,), self.named("uint8"))
+            views["workspace"] = self.describe(workspace, "workspace", True, True)
+            _native.run(function, views, *arguments)
+
+    # A framework that traces its calls puts an operator in between.
+    submit = run
+
+    def check_out_dtype(self, out: Any, dtype: Any) -> None:
         if dtype is not None and out.dtype != self.dtype(dtype, "out_dtype"):
             raise ValueError(
                 f"out has the dtype {out.dtype} but out_dtype is {dtype}. Leave one of them out."
             )
+
+    def _describe_output(self, out: Array, dtype: Any) -> _native.Tensor:
+        view = self.describe(out, "out", True)
+        if dtype is not None:
+            self.check_out_dtype(out, dtype)
         return view
 
 

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 # Address, shape, strides in elements, DLPack type (code << 8 | bits), CUDA device or -1.
@@ -28,3 +28,15 @@ def backward(
     context: Context,
     /,
 ) -> None: ...
+
+# Tensors go by the C ABI's names: "gate", "y.columnwise_scale", "row_counts". A quant is gf_quant's
+# fields in order, then gf_scales.columnwise or gf_update_scale's margin. Returns 0, or the bytes
+# of a "workspace" that the call needs and lacks.
+def run(
+    function: str,
+    tensors: dict[str, Tensor],
+    quants: Mapping[str, Sequence[float]],
+    options: Options,
+    context: Context,
+    /,
+) -> int: ...

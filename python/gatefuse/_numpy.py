@@ -1,68 +1,55 @@
-"""The NumPy API. BF16 arrays use the dtype of ml_dtypes."""
+"""The NumPy API."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Unpack
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-from gatefuse import _native, _runtime, _spec
+from gatefuse import _fused, _spec
 from gatefuse._activation import Activation
-from gatefuse._framework import DTYPE_CODES, Framework, wrong_dtype
-from gatefuse._spec import Layout
-
-Array: TypeAlias = NDArray[Any]
-
-_CODES = {np.dtype(name): code for name, code in DTYPE_CODES.items()}
+from gatefuse._arrays import NUMPY, Array, Quantized
+from gatefuse._fused import Also, Extras
+from gatefuse._quant import Quant
+from gatefuse._spec import Layout, Spec
 
 
-class NumPy(Framework[Array]):
-    def describe(self, array: Array, name: str) -> _native.Tensor:
-        if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
-            raise TypeError(
-                f"{name} is a {type(array).__module__}.{type(array).__name__}; it must be a plain "
-                "NumPy array. For PyTorch tensors, use gatefuse.torch."
-            )
-        if array.dtype not in _CODES:
-            raise wrong_dtype(name, array.dtype)
-        flags = array.flags
-        if not flags.aligned:
-            raise ValueError(
-                f"{name} has elements that do not start on a multiple of their size, "
-                f"{array.itemsize} bytes. Pass {name}.copy()."
-            )
-        if name == "out" and not flags.writeable:
-            raise ValueError("out is read-only. Pass a writable array, or leave it out.")
-        strides = tuple(stride // array.itemsize for stride in array.strides)
-        return array.ctypes.data, array.shape, strides, _CODES[array.dtype], -1
-
-    def empty(self, like: Array, shape: Sequence[int] | None, dtype: Any) -> Array:
-        return np.empty_like(like, dtype, order="C", subok=False, shape=shape)
-
-    def dtype(self, dtype: Any, name: str) -> Any:
-        if np.dtype(dtype) not in _CODES:
-            raise wrong_dtype(name, np.dtype(dtype))
-        return np.dtype(dtype)
-
-    def context(self, device: int) -> _native.Context:
-        return 0, _runtime.pdl, _runtime.threads, False
+def _forward(
+    spec: Spec, gate: Any, up: Any, out: Any, dtype: Any, extras: Mapping[str, Any]
+) -> Any:
+    if _fused.is_needed(extras, gate, up):
+        return _fused.forward(Quantized, spec, gate, up, out, dtype, extras)
+    return NUMPY.forward(spec, gate, up, out, dtype)
 
 
-_NUMPY = NumPy()
+def _backward(
+    spec: Spec,
+    dy: Any,
+    gate: Any,
+    up: Any,
+    out: Any,
+    dtype: Any,
+    also: Also,
+    extras: Mapping[str, Any],
+) -> Any:
+    if also or _fused.is_needed(extras, dy, gate, up):
+        return _fused.backward(Quantized, spec, dy, gate, up, out, dtype, also, extras)
+    gradients = NUMPY.backward(spec, dy, gate, up, out, dtype)
+    return gradients[0] if up is None else tuple(gradients)
 
 
 def glu(
-    gate: Array,
-    up: Array | None = None,
+    gate: Array | Quantized,
+    up: Array | Quantized | None = None,
     *,
     act: str | Activation,
     layout: Layout | None = None,
-    out: Array | None = None,
+    out: Array | Quantized | None = None,
     out_dtype: DTypeLike | None = None,
-) -> Array:
+    **extras: Unpack[Extras[Array]],
+) -> Any:
     """Returns y = f(gate) * v(up).
 
     Without `up`, the last axis of `gate` holds both, as `layout` says: "halves" (the default, gate
@@ -70,47 +57,87 @@ def glu(
 
     y has the inputs' dtype, or float32 if they differ, unless `out` or `out_dtype` gives another.
     `out` may be exactly the memory of gate or of up.
+
+    In the same pass it can add a `bias`, multiply by a `row_scale`, skip the rows outside
+    `row_counts` or `row_offsets`, and return a Quantized by `quant`. That has the bytes of
+    quantizing y; out_dtype=float32 quantizes the unrounded values.
     """
-    return _NUMPY.forward(_spec.gated(act, layout, up is not None), gate, up, out, out_dtype)
+    return _forward(_spec.gated(act, layout, up is not None), gate, up, out, out_dtype, extras)
 
 
 def glu_backward(
-    dy: Array,
-    gate: Array,
-    up: Array | None = None,
+    dy: Array | Quantized,
+    gate: Array | Quantized,
+    up: Array | Quantized | None = None,
     *,
     act: str | Activation,
     layout: Layout | None = None,
-    out: Array | tuple[Array, Array] | None = None,
+    out: Any = None,
     out_dtype: DTypeLike | None = None,
+    also: Also = (),
+    **extras: Unpack[Extras[Array]],
 ) -> Any:
-    """Returns the gradients of `glu`: (dgate, dup), or one array in a packed input's layout.
+    """Returns the gradients of `glu`: (dgate, dup), or one tensor in a packed input's layout.
 
-    `out` has the same form, and may be exactly the memory of the inputs.
+    `out` has the same form, and may be exactly the memory of the inputs. With `also`, the result
+    is a tuple of those gradients and then each of "dbias", "expert_dbias", "drow_scale" and "y"
+    that it names.
     """
     spec = _spec.gated(act, layout, up is not None)
-    gradients = _NUMPY.backward(spec, dy, gate, up, out, out_dtype)
-    return gradients[0] if up is None else tuple(gradients)
+    return _backward(spec, dy, gate, up, out, out_dtype, also, extras)
 
 
 def activate(
-    x: Array,
+    x: Array | Quantized,
     *,
     act: str | Activation,
-    out: Array | None = None,
+    out: Array | Quantized | None = None,
     out_dtype: DTypeLike | None = None,
-) -> Array:
-    """Returns the ungated y = f(x)."""
-    return _NUMPY.forward(_spec.ungated(act), x, None, out, out_dtype)
+    **extras: Unpack[Extras[Array]],
+) -> Any:
+    """Returns the ungated y = f(x). The options are those of `glu`."""
+    return _forward(_spec.ungated(act), x, None, out, out_dtype, extras)
 
 
 def activate_backward(
-    dy: Array,
-    x: Array,
+    dy: Array | Quantized,
+    x: Array | Quantized,
     *,
     act: str | Activation,
-    out: Array | None = None,
+    out: Array | Quantized | None = None,
     out_dtype: DTypeLike | None = None,
-) -> Array:
-    """Returns the gradient of `activate`, dy * f'(x)."""
-    return _NUMPY.backward(_spec.ungated(act), dy, x, None, out, out_dtype)[0]
+    also: Also = (),
+    **extras: Unpack[Extras[Array]],
+) -> Any:
+    """Returns the gradient of `activate`, dy * f'(x). The options are those of `glu_backward`."""
+    return _backward(_spec.ungated(act), dy, x, None, out, out_dtype, also, extras)
+
+
+def quantize(
+    x: Array | Quantized,
+    quant: Quant,
+    *,
+    out: Quantized | None = None,
+    row_counts: Array | None = None,
+    row_offsets: Array | None = None,
+) -> Quantized:
+    """Quantizes x, with no activation. `out` reuses the buffers of an earlier result."""
+    extras = dict(quant=quant, row_counts=row_counts, row_offsets=row_offsets)
+    result: Quantized = _fused.forward(Quantized, None, x, None, out, None, extras)
+    return result
+
+
+def dequantize(x: Quantized, dtype: DTypeLike = np.float32) -> Array:
+    """The same as `x.dequantize(dtype)`."""
+    return x.dequantize(dtype)
+
+
+def update_scale(
+    scale: Array, amax: Array, history: Array, quant: Quant | None = None, *, margin: int = 0
+) -> None:
+    """One step of delayed scaling, in place: scale and amax are [...], history is [..., steps].
+
+    Pushes amax onto the history, sets scale to what `quant` would find for 2^margin times the
+    history's maximum, and zeroes amax. By default, quant is Quant("tensor").
+    """
+    _fused.update_scale(Quantized, scale, amax, history, quant, margin)

@@ -22,7 +22,7 @@ class Spec(NamedTuple):
 
     def output_shape(self, x: Any) -> Sequence[int] | None:
         """None if it is the shape of `x`. An odd width is left for the library to refuse."""
-        if self.layout in (SPLIT, UNGATED) or x.ndim == 0:
+        if self.layout in (SPLIT, UNGATED) or len(x.shape) == 0:
             return None
         *rows, width = x.shape
         return [*rows, width // 2]

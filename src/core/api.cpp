@@ -3,8 +3,10 @@
 #include "core/abi_struct.hpp"
 #include "core/activations.hpp"
 #include "core/backend.hpp"
+#include "core/call.hpp"
 #include "core/error.hpp"
-#include "core/validate.hpp"
+#include "core/fused_call.hpp"
+#include "core/quant_arguments.hpp"
 
 namespace gatefuse {
 namespace {
@@ -27,13 +29,49 @@ T& require(T* pointer, const char* name) {
   return *pointer;
 }
 
-void run(const Arguments& arguments, const gf_context* given_context) {
-  const Call call = validate(arguments);
-  const gf_context context = validate(given_context);
-  if (call.empty) return;
-  const Backend& backend = backend_for(call.device.device_type);
-  succeed(backend.elementwise(call.problem, call.device.device_id, context));
-}
+// Validates the context, and afterwards either answers its plan or runs the work.
+class Runner {
+ public:
+  explicit Runner(const gf_context* given)
+      : context_(given != nullptr ? read_struct(given, "context") : gf_context{}),
+        reader_(context_.plan != nullptr) {
+    if (context_.threads < 0) {
+      refuse("context.threads is ", context_.threads,
+             "; it must be positive, or 0 for the default.");
+    }
+  }
+
+  void run(const Arguments& arguments) {
+    const Call call = read_call(arguments, reader_);
+    if (call.is_fused()) {
+      const FusedProblem problem = fused_problem(call, reader_, context_);
+      if (!answer_plan(problem.workspace_bytes)) submit(&Backend::fused, problem);
+    } else if (!answer_plan(0) && call.tensors[kGate].elements > 0) {
+      submit(&Backend::elementwise, elementwise_problem(call));
+    }
+  }
+
+  void update_scale(const ScaleUpdateArguments& arguments) {
+    const ScaleUpdate update = read_scale_update(arguments, reader_);
+    if (!answer_plan(0) && update.count > 0) submit(&Backend::update_scales, update);
+  }
+
+ private:
+  bool answer_plan(size_t workspace_bytes) {
+    if (context_.plan == nullptr) return false;
+    write_struct(gf_plan{.workspace_bytes = workspace_bytes}, context_.plan, "context.plan");
+    return true;
+  }
+
+  template <class Work>
+  void submit(Run<Work> Backend::*entry, const Work& work) {
+    const DLDevice device = reader_.device();
+    succeed((backend_for(device.device_type).*entry)(work, device.device_id, context_));
+  }
+
+  gf_context context_;
+  TensorReader reader_;
+};
 
 }  // namespace
 }  // namespace gatefuse
@@ -60,8 +98,8 @@ gf_status gf_activation_find(const char* name, int32_t* id) {
 gf_status gf_forward(const DLTensor* gate, const DLTensor* up, const gf_output* y,
                      const gf_options* options, const gf_context* context) {
   return guarded(__func__, [&] {
-    run({.direction = Direction::kForward, .gate = gate, .up = up, .y = y, .options = options},
-        context);
+    Runner(context).run(
+        {.function = Function::kForward, .gate = gate, .up = up, .y = y, .options = options});
   });
 }
 
@@ -69,14 +107,39 @@ gf_status gf_backward(const DLTensor* dy, const DLTensor* gate, const DLTensor* 
                       const gf_output* dgate, const gf_output* dup, const gf_options* options,
                       const gf_context* context) {
   return guarded(__func__, [&] {
-    run({.direction = Direction::kBackward,
-         .dy = dy,
-         .gate = gate,
-         .up = up,
-         .dgate = dgate,
-         .dup = dup,
-         .options = options},
-        context);
+    Runner(context).run({.function = Function::kBackward,
+                         .dy = dy,
+                         .gate = gate,
+                         .up = up,
+                         .dgate = dgate,
+                         .dup = dup,
+                         .options = options});
+  });
+}
+
+gf_status gf_quantize(const DLTensor* x, const gf_output* y, const gf_options* options,
+                      const gf_context* context) {
+  return guarded(__func__, [&] {
+    Runner(context).run({.function = Function::kQuantize, .gate = x, .y = y, .options = options});
+  });
+}
+
+gf_status gf_dequantize(const DLTensor* data, const gf_scales* scales, const DLTensor* y,
+                        const gf_options* options, const gf_context* context) {
+  return guarded(__func__, [&] {
+    const gf_output output{.struct_size = sizeof(gf_output), .data = y};
+    Runner(context).run({.function = Function::kDequantize,
+                         .gate = data,
+                         .scales = &require(scales, "scales"),
+                         .y = &output,
+                         .options = options});
+  });
+}
+
+gf_status gf_update_scale(const DLTensor* scale, const DLTensor* amax, const DLTensor* history,
+                          const gf_quant* quant, int32_t margin, const gf_context* context) {
+  return guarded(__func__, [&] {
+    Runner(context).update_scale({scale, amax, history, quant, margin});
   });
 }
 

@@ -2,7 +2,9 @@
 // failure as a status and a message, never as an exception.
 #pragma once
 
+#include "core/fused_problem.hpp"
 #include "core/problem.hpp"
+#include "core/scale_update.hpp"
 
 namespace gatefuse {
 
@@ -11,15 +13,22 @@ struct Outcome {
   const char* message = "";  // valid until this thread's next call into the back end
 };
 
+template <class Work>
+using Run = Outcome (*)(const Work& work, int device_id, const gf_context& context);
+
+inline constexpr size_t kProblemBytes =
+    sizeof(Problem) + sizeof(FusedProblem) + sizeof(ScaleUpdate);
+
 struct Backend {
   // These two come first and never move, so that a table from another build is recognized.
   const char* version = GATEFUSE_VERSION;
-  size_t problem_bytes = sizeof(Problem);
+  size_t problem_bytes = kProblemBytes;
 
   // On success, the message describes the hardware.
   Outcome (*describe)() = nullptr;
-  Outcome (*elementwise)(const Problem& problem, int device_id,
-                         const gf_context& context) = nullptr;
+  Run<Problem> elementwise = nullptr;
+  Run<FusedProblem> fused = nullptr;
+  Run<ScaleUpdate> update_scales = nullptr;
 };
 
 const Backend& cpu_backend();

@@ -27,7 +27,7 @@ const Backend& load() {
   }
   const auto* backend = static_cast<const Backend*>(dlsym(library, "gf_cuda_backend"));
   if (backend == nullptr || std::strcmp(backend->version, GATEFUSE_VERSION) != 0 ||
-      backend->problem_bytes != sizeof(Problem)) {
+      backend->problem_bytes != kProblemBytes) {
     fail(GF_BACKEND_UNAVAILABLE, path, " does not belong to gatefuse ", GATEFUSE_VERSION,
          ". Install both libraries from one build.");
   }

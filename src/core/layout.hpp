@@ -7,11 +7,15 @@ namespace gatefuse {
 
 class Layout {
  public:
+  Layout() = default;
+
   // Checks the options against `gate`, and against whether the call has an `up` tensor.
   Layout(const gf_options& options, const Tensor& gate, bool has_up);
 
   [[nodiscard]] bool packed() const { return kind_ != GF_LAYOUT_SPLIT && gated(); }
   [[nodiscard]] bool gated() const { return kind_ != GF_LAYOUT_UNGATED; }
+  [[nodiscard]] bool swapped() const { return kind_ == GF_LAYOUT_SWAPPED; }
+  [[nodiscard]] int64_t block_size() const { return block_size_; }
   [[nodiscard]] const Shape& output_shape() const { return output_shape_; }
 
   // Dimension 0 is the column within a block, 1 is the block, and the rest are the rows.
@@ -24,9 +28,9 @@ class Layout {
   void split(const Tensor& first, const Tensor& second, View& gate, View& up) const;
 
  private:
-  gf_layout kind_;
+  gf_layout kind_ = GF_LAYOUT_SPLIT;
   Shape output_shape_;
-  int64_t block_size_;
+  int64_t block_size_ = 0;
 };
 
 // Orders the dimensions by the output's strides and merges all that can be, for the longest rows.

@@ -65,8 +65,6 @@ std::pair<uintptr_t, uintptr_t> bounds(const Region& region) {
   return {first, end};
 }
 
-}  // namespace
-
 bool overlap(const Region& a, const Region& b) {
   const auto [a_first, a_end] = bounds(a);
   const auto [b_first, b_end] = bounds(b);
@@ -96,6 +94,40 @@ bool overlaps_itself(const Region& region) {
     if (difference.reaches(1 - region.element_bytes, region.element_bytes - 1)) return true;
   }
   return false;
+}
+
+Region region_of(const Tensor& tensor) {
+  const auto rank = static_cast<size_t>(tensor.shape.rank);
+  return {tensor.data,
+          size_of(tensor.dtype),
+          {tensor.shape.sizes.data(), rank},
+          {tensor.stride_bytes.data(), rank}};
+}
+
+}  // namespace
+
+void require_apart(const Region& output, const char* output_name, const Region& other,
+                   const char* other_name) {
+  if (!overlap(output, other)) return;
+  refuse(
+      "the output ", output_name, " overlaps ", other_name, ". An output must be apart from every ",
+      "other tensor or, in a call that has no quantized tensor, exactly the memory of an input. ",
+      "Give it a buffer of its own.");
+}
+
+void require_distinct_elements(const Region& output, const char* name) {
+  if (!overlaps_itself(output)) return;
+  refuse("the output ", name, " overlaps itself: its strides give two elements one address. ",
+         "Pass a tensor that is not expanded or broadcast.");
+}
+
+void require_apart(const Tensor& output, const Tensor& other) {
+  if (output.elements == 0 || other.elements == 0) return;
+  require_apart(region_of(output), output.name, region_of(other), other.name);
+}
+
+void require_distinct_elements(const Tensor& output) {
+  if (output.elements > 0) require_distinct_elements(region_of(output), output.name);
 }
 
 bool coincide(const Region& a, const Region& b) {

@@ -6,13 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/formats.hpp"
 #include "gatefuse/math/definition.hpp"
 
 namespace gatefuse {
-
-enum class Dtype : uint8_t { kF32, kF16, kBF16 };
-
-GF_INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::kF32 ? 4 : 2; }
 
 enum class Direction : uint8_t { kForward, kBackward };
 
@@ -66,6 +63,17 @@ struct Problem {
 template <class Integer>
 GF_INLINE constexpr Integer ceil_div(Integer value, Integer divisor) {
   return (value + divisor - 1) / divisor;
+}
+
+template <class Integer>
+GF_INLINE constexpr Integer round_up(Integer value, Integer multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// std::min takes references, which device code cannot have to a host constant.
+template <class Number>
+GF_INLINE constexpr Number min_of(Number a, Number b) {
+  return b < a ? b : a;
 }
 
 }  // namespace gatefuse

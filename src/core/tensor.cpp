@@ -34,14 +34,39 @@ std::string device_name(const DLDevice& device) {
   return device.device_type == kDLCPU ? "cpu" : "cuda:" + std::to_string(device.device_id);
 }
 
-Dtype read_dtype(const DLDataType& dtype, const char* name) {
-  if (dtype.lanes == 1) {
-    if (dtype.code == kDLFloat && dtype.bits == 32) return Dtype::kF32;
-    if (dtype.code == kDLFloat && dtype.bits == 16) return Dtype::kF16;
-    if (dtype.code == kDLBfloat && dtype.bits == 16) return Dtype::kBF16;
+struct DlpackType {
+  Dtype dtype;
+  const char* name;
+  DLDataType type;
+};
+
+// The codes from 10 up are those of DLPack 1.1, which older headers lack.
+constexpr DlpackType kTypes[] = {{Dtype::kF32, "float32", {kDLFloat, 32, 1}},
+                                 {Dtype::kF16, "float16", {kDLFloat, 16, 1}},
+                                 {Dtype::kBF16, "bfloat16", {kDLBfloat, 16, 1}},
+                                 {Dtype::kInt32, "int32", {kDLInt, 32, 1}},
+                                 {Dtype::kInt8, "int8 or uint8", {kDLInt, 8, 1}},
+                                 {Dtype::kE4M3, "float8_e4m3fn or uint8", {10, 8, 1}},
+                                 {Dtype::kE5M2, "float8_e5m2 or uint8", {12, 8, 1}},
+                                 {Dtype::kE8M0, "float8_e8m0fnu or uint8", {14, 8, 1}},
+                                 {Dtype::kE2M1, "float4_e2m1fn_x2 or uint8", {17, 4, 2}}};
+
+bool operator==(const DLDataType& a, const DLDataType& b) {
+  return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
+}
+
+Dtype read_dtype(const DLDataType& given, const char* name, std::optional<Dtype> wanted) {
+  const char* choices = "float32, float16 or bfloat16";
+  if (wanted) {
+    const DlpackType& entry = *std::ranges::find(kTypes, *wanted, &DlpackType::dtype);
+    const bool raw_bytes = size_of(*wanted) == 1 && given == DLDataType{kDLUInt, 8, 1};
+    if (raw_bytes || given == entry.type) return *wanted;
+    choices = entry.name;
+  } else if (const std::optional<Dtype> dtype = float_dtype(given)) {
+    return *dtype;
   }
-  fail(GF_UNSUPPORTED, name, " has the type (code ", int{dtype.code}, ", bits ", int{dtype.bits},
-       ", lanes ", dtype.lanes, "); it must be float32, float16 or bfloat16. Convert it first.");
+  fail(GF_UNSUPPORTED, name, " has the type (code ", int{given.code}, ", bits ", int{given.bits},
+       ", lanes ", given.lanes, "); it must be ", choices, ". Convert it first.");
 }
 
 void read_shape(const DLTensor& given, Tensor& tensor) {
@@ -113,18 +138,48 @@ void read_address(const DLTensor& given, Tensor& tensor) {
 
 }  // namespace
 
-Tensor read_tensor(const DLTensor* given, const char* name) {
+std::optional<Dtype> float_dtype(const DLDataType& dtype) {
+  for (const DlpackType& entry : kTypes) {
+    if (dtype == entry.type && is_plain(entry.dtype)) return entry.dtype;
+  }
+  return {};
+}
+
+Tensor TensorReader::read(const DLTensor* given, const char* name, std::optional<Dtype> dtype) {
   if (given == nullptr) refuse(name, " is null; this call needs that tensor.");
+  const DLDevice device = read_device(given->device, name);
+  if (first_name_ == nullptr) {
+    first_name_ = name;
+    device_ = device;
+  } else if (device.device_type != device_.device_type || device.device_id != device_.device_id) {
+    refuse(name, " is on the device ", device_name(device), " but ", first_name_, " is on ",
+           device_name(device_), "; a call runs on one device. Move one of them.");
+  }
+
   Tensor tensor;
   tensor.name = name;
-  tensor.device = read_device(given->device, name);
-  tensor.dtype = read_dtype(given->dtype, name);
+  tensor.dtype = read_dtype(given->dtype, name, dtype);
   read_shape(*given, tensor);
-  if (tensor.elements > 0) {
-    read_strides(*given, tensor);
+  if (tensor.elements > 0) read_strides(*given, tensor);
+  if (tensor.elements > 0 && !planning_) {
     read_address(*given, tensor);
+  } else {
+    // Never accessed, but not null, which means "absent" from here on.
+    alignas(16) static std::byte placeholder[16];
+    tensor.data = placeholder;
   }
   return tensor;
+}
+
+void TensorReader::require_dense(const Tensor& tensor) {
+  int64_t dense = size_of(tensor.dtype);
+  for (int axis = tensor.shape.rank - 1; axis >= 0 && tensor.elements > 0; --axis) {
+    if (tensor.shape.sizes[axis] > 1 && tensor.stride_bytes[axis] != dense) {
+      refuse(tensor.name, " has the stride ", tensor.stride_bytes[axis] / size_of(tensor.dtype),
+             " on axis ", axis, " of shape ", tensor.shape, "; it must be contiguous. Copy it.");
+    }
+    dense *= tensor.shape.sizes[axis];
+  }
 }
 
 void require_shape(const Tensor& tensor, const Shape& shape, const Tensor& source,
@@ -132,15 +187,6 @@ void require_shape(const Tensor& tensor, const Shape& shape, const Tensor& sourc
   if (tensor.shape == shape) return;
   refuse(tensor.name, " has shape ", tensor.shape, " but ", source.name, " has shape ",
          source.shape, "; it must be ", shape, ". ", rule);
-}
-
-void require_same_device(const Tensor& tensor, const Tensor& other) {
-  if (tensor.device.device_type == other.device.device_type &&
-      tensor.device.device_id == other.device.device_id) {
-    return;
-  }
-  refuse(tensor.name, " is on the device ", device_name(tensor.device), " but ", other.name,
-         " is on ", device_name(other.device), "; a call runs on one device. Move one of them.");
 }
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {

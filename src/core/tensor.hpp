@@ -3,7 +3,9 @@
 
 #include <array>
 #include <iosfwd>
+#include <optional>
 
+#include "core/error.hpp"
 #include "core/problem.hpp"
 
 namespace gatefuse {
@@ -20,12 +22,19 @@ struct Shape {
 
   // A tensor of rank 0 counts as one row of one element.
   [[nodiscard]] int64_t width() const { return rank == 0 ? 1 : sizes[rank - 1]; }
+
+  [[nodiscard]] int64_t rows() const {
+    int64_t count = 1;
+    for (int axis = 0; axis + 1 < rank; ++axis) count *= sizes[axis];
+    return count;
+  }
 };
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
 struct Tensor {
   const char* name = nullptr;  // null if the call has no such tensor
   std::byte* data = nullptr;
-  DLDevice device{};
   Dtype dtype = Dtype::kF32;
   int64_t elements = 0;
   Shape shape;
@@ -37,13 +46,44 @@ struct Tensor {
   explicit operator bool() const { return name != nullptr; }
 };
 
-Tensor read_tensor(const DLTensor* given, const char* name);
+// Reads the tensors of one call. For a plan, addresses are ignored and come out as placeholders.
+class TensorReader {
+ public:
+  explicit TensorReader(bool planning) : planning_(planning) {}
+
+  [[nodiscard]] bool planning() const { return planning_; }
+
+  // F32, F16 or BF16, unless `dtype` names the one type that it must have.
+  Tensor read(const DLTensor* given, const char* name, std::optional<Dtype> dtype = {});
+
+  // Dense and row-major, with `elements` elements in any shape. `rule` says where that comes from.
+  template <class... Parts>
+  Tensor read_dense(const DLTensor* given, const char* name, Dtype dtype, int64_t elements,
+                    const Parts&... rule) {
+    const Tensor tensor = read(given, name, dtype);
+    if (tensor.elements != elements) {
+      refuse(name, " has shape ", tensor.shape, "; it must have ", elements,
+             " elements: ", rule...);
+    }
+    require_dense(tensor);
+    return tensor;
+  }
+
+  // All tensors of a call are on one device.
+  [[nodiscard]] DLDevice device() const { return device_; }
+
+ private:
+  static void require_dense(const Tensor& tensor);
+
+  bool planning_;
+  const char* first_name_ = nullptr;
+  DLDevice device_{};
+};
+
+std::optional<Dtype> float_dtype(const DLDataType& dtype);
 
 // `shape` follows from that of `source`, and `rule` says how.
 void require_shape(const Tensor& tensor, const Shape& shape, const Tensor& source,
                    const char* rule);
-void require_same_device(const Tensor& tensor, const Tensor& other);
-
-std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
 }  // namespace gatefuse

@@ -1,6 +1,7 @@
 #include "core/backend.hpp"
 
 #include "cpu/elementwise.hpp"
+#include "cpu/fused.hpp"
 #include "cpu/loops.hpp"
 
 namespace gatefuse {
@@ -14,6 +15,16 @@ const Backend& cpu_backend() {
       .elementwise =
           [](const Problem& problem, int /*device_id*/, const gf_context& context) {
             cpu::run_elementwise(problem, context);
+            return Outcome{};
+          },
+      .fused =
+          [](const FusedProblem& problem, int /*device_id*/, const gf_context& context) {
+            cpu::run_fused(problem, context);
+            return Outcome{};
+          },
+      .update_scales =
+          [](const ScaleUpdate& update, int /*device_id*/, const gf_context& /*context*/) {
+            for (int64_t tensor = 0; tensor < update.count; ++tensor) update.run(tensor);
             return Outcome{};
           }};
   return kBackend;

@@ -96,7 +96,6 @@ struct Codec {
     }
   }
 
- private:
   static GF_INLINE Floats load_one(const std::byte* address, int i) {
     if constexpr (kDtype == Dtype::kF32) {
       return load_vector(kFloats, address, i);

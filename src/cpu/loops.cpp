@@ -14,6 +14,7 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/codec-inl.hpp"
+#include "cpu/quantize-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatefuse::cpu::HWY_NAMESPACE {
@@ -77,7 +78,8 @@ ConvertLoop find_from_f32(Dtype dtype) {
 }
 
 constexpr Loops named_loops(const char* target) {
-  return {target, find_activate, find_to_f32, find_from_f32};
+  return {target,       find_activate, find_to_f32, find_from_f32,
+          group_amaxes, encode_values, transpose};
 }
 
 }  // namespace gatefuse::cpu::HWY_NAMESPACE

@@ -2,10 +2,9 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cuda/launch.cuh"
 
 namespace gatefuse::cuda {
-
-inline constexpr int kWarpSize = 32;
 
 // Whether every row of the view starts on a multiple of `bytes`.
 inline bool rows_aligned(const Problem& problem, const View& view, int bytes) {

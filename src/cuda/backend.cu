@@ -5,6 +5,7 @@
 
 #include "core/backend.hpp"
 #include "cuda/device.cuh"
+#include "cuda/fused/steps.cuh"
 #include "cuda/kernels.cuh"
 
 namespace gatefuse::cuda {
@@ -45,19 +46,33 @@ Outcome describe() {
   return {GF_OK, message.data()};
 }
 
-Outcome elementwise(const Problem& problem, int device_id, const gf_context& context) {
+cudaError_t stream(const Problem& problem, const Queue& queue) {
+  return problem.direction == Direction::kForward ? stream_forward(problem, queue)
+                                                  : stream_backward(problem, queue);
+}
+
+cudaError_t run_fused(const FusedProblem& problem, const Queue& queue) {
+  Sweep last;
+  cudaError_t status = prepare(problem, queue);
+  if (status == cudaSuccess)
+    status = (problem.backward() ? sweep_backward : sweep_forward)(problem, queue, last);
+  return status == cudaSuccess ? finish_sums(problem, last, queue) : status;
+}
+
+template <class Work, cudaError_t (*kLaunch)(const Work&, const Queue&)>
+Outcome on_device(const Work& work, int device_id, const gf_context& context) {
   DeviceScope scope;
   Queue queue;
-  cudaError_t status = scope.enter(device_id, context, queue);
-  if (status == cudaSuccess) {
-    status = problem.direction == Direction::kForward ? stream_forward(problem, queue)
-                                                      : stream_backward(problem, queue);
-  }
-  return outcome_of(status, device_id);
+  const cudaError_t status = scope.enter(device_id, context, queue);
+  return outcome_of(status == cudaSuccess ? kLaunch(work, queue) : status, device_id);
 }
+
+constexpr Backend kBackend{.describe = describe,
+                           .elementwise = on_device<Problem, stream>,
+                           .fused = on_device<FusedProblem, run_fused>,
+                           .update_scales = on_device<ScaleUpdate, update_scales>};
 
 }  // namespace
 }  // namespace gatefuse::cuda
 
-extern "C" GF_API const gatefuse::Backend gf_cuda_backend{
-    .describe = gatefuse::cuda::describe, .elementwise = gatefuse::cuda::elementwise};
+extern "C" GF_API const gatefuse::Backend gf_cuda_backend = gatefuse::cuda::kBackend;

@@ -4,10 +4,9 @@
 #include <cuda_runtime.h>
 
 #include "core/problem.hpp"
+#include "cuda/launch.cuh"
 #include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/memory.cuh"
-
-#define GF_DEVICE __device__ __forceinline__
 
 namespace gatefuse::cuda {
 
@@ -53,28 +52,42 @@ class Fragment {
     }
   }
 
-  static GF_DEVICE void store(std::byte* address, const float* values, Dtype given) {
+  GF_DEVICE void pack(const float* values, Dtype given) {
     const Dtype dtype = Type::dtype(given);
-    uint32_t words[kWords];
-    if constexpr (Type::kMaxBytes == 4) {
-      if (dtype == Dtype::kF32) {
-        GF_UNROLL
-        for (int i = 0; i < kCount; ++i) words[i] = __float_as_uint(values[i]);
-        return ptx::store_global<4 * kCount>(address, words);
-      }
+    if (Type::kMaxBytes == 4 && dtype == Dtype::kF32) {
+      GF_UNROLL
+      for (int i = 0; i < kWords; ++i) words_[i] = __float_as_uint(values[i]);
+      return;
     }
     GF_UNROLL
     for (int i = 0; i < kCount; i += 2) {
       const float high = kCount > 1 ? values[i + 1] : 0;
-      words[i / 2] =
+      words_[i / 2] =
           dtype == Dtype::kF16 ? ptx::to_f16x2(values[i], high) : ptx::to_bf16x2(values[i], high);
     }
-    ptx::store_global<2 * kCount>(address, words);
+  }
+
+  static GF_DEVICE void store(std::byte* address, const float* values, Dtype given) {
+    Fragment fragment;
+    fragment.pack(values, given);
+    if constexpr (Type::kMaxBytes == 4) {
+      if (Type::dtype(given) == Dtype::kF32)
+        return ptx::store_global<4 * kCount>(address, fragment.words_);
+    }
+    ptx::store_global<2 * kCount>(address, fragment.words_);
+  }
+
+  // Leaves what a store and a load would.
+  static GF_DEVICE void round(float* values, Dtype given) {
+    Fragment fragment;
+    fragment.pack(values, given);
+    fragment.unpack(values, given);
   }
 
  private:
   static constexpr int kWords = ceil_div(kCount * Type::kMaxBytes, 4);
-  uint32_t words_[kWords];
+  // Aligned, so that a copy to or from shared memory is one instruction.
+  alignas(kWords < 4 ? 4 * kWords : 16) uint32_t words_[kWords];
 };
 
 }  // namespace gatefuse::cuda

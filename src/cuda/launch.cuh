@@ -3,7 +3,24 @@
 
 #include <cuda_runtime.h>
 
+#include "cuda/ptx/dependency.cuh"
+
+#define GF_DEVICE __device__ __forceinline__
+
 namespace gatefuse::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = ~0U;
+
+// The most dynamic shared memory that a kernel asks for; every card from sm_80 on has it.
+inline constexpr int kMaxSharedBytes = 96 << 10;
+
+// Every kernel calls this before it touches global memory. Releasing the next kernel only after the
+// wait keeps that one from running beside the one before this.
+GF_DEVICE void take_turn() {
+  ptx::wait_for_prerequisites();
+  ptx::launch_dependents();
+}
 
 struct Queue {
   cudaStream_t stream = nullptr;
@@ -14,13 +31,19 @@ struct Queue {
 
 template <class Arguments>
 cudaError_t launch(void (*kernel)(Arguments), const Arguments& arguments, dim3 blocks, int threads,
-                   const Queue& queue) {
+                   const Queue& queue, int shared_bytes = 0) {
+  if (shared_bytes > (40 << 10)) {  // the default limit is 48 KiB, static arrays included
+    const cudaError_t status =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
+    if (status != cudaSuccess) return status;
+  }
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attribute.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = blocks;
   config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
   config.stream = queue.stream;
   config.attrs = &attribute;
   config.numAttrs = queue.dependent_launch ? 1 : 0;

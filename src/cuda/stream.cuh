@@ -60,7 +60,7 @@ bool launch_first_fit(const Problem& problem, const Queue& queue, cudaError_t& s
     }
   }
   const auto arguments = stream_arguments<Access>(problem);
-  const int64_t all_threads = ceil_div<int64_t>(arguments.pieces, Access::kPieces);
+  const auto all_threads = ceil_div<int64_t>(arguments.pieces, Access::kPieces);
   // Smaller blocks spread a few tokens over more multiprocessors.
   const bool few = all_threads < int64_t{kStreamThreads} * queue.multiprocessors;
   const int threads = few ? kStreamThreads / 2 : kStreamThreads;

@@ -7,10 +7,9 @@
 // Limit     Memory bandwidth.
 #pragma once
 
+#include "core/divisor.hpp"
 #include "cuda/access.hpp"
-#include "cuda/divisor.hpp"
 #include "cuda/fragment.cuh"
-#include "cuda/ptx/dependency.cuh"
 #include "gatefuse/math/scalar.hpp"
 
 namespace gatefuse::cuda {
@@ -188,10 +187,7 @@ __global__ void __launch_bounds__(kStreamThreads)
   GF_UNROLL
   for (int i = 0; i < Access::kPieces; ++i) pieces[i].locate(arguments, first + i * blockDim.x);
 
-  // Releasing the next kernel only now keeps it from running beside the one before this.
-  ptx::wait_for_prerequisites();
-  ptx::launch_dependents();
-
+  take_turn();
   GF_UNROLL
   for (auto& piece : pieces) piece.load(arguments);
   GF_UNROLL

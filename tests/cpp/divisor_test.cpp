@@ -1,4 +1,4 @@
-#include "cuda/divisor.hpp"
+#include "core/divisor.hpp"
 
 #include <gtest/gtest.h>
 
@@ -12,7 +12,7 @@ TEST(Divisor, IsExactBelow2To31) {
   std::mt19937 random(1);
   for (uint32_t trial = 1; trial < 200000; ++trial) {
     const uint32_t value = trial < 70000 ? trial : ((random() & kLargest) >> trial % 16) | 1;
-    const gatefuse::cuda::Divisor divisor(value);
+    const gatefuse::Divisor divisor(value);
     const uint32_t last = kLargest / value * value;
     for (const uint32_t dividend : {0U, value - 1, value, last - 1, last, kLargest}) {
       uint32_t quotient = dividend;

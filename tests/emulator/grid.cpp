@@ -95,16 +95,19 @@ void run_block(bool reversed) {
 
 }  // namespace
 
-void run_grid(dim3 blocks, dim3 threads, const std::function<void()>& kernel) {
+void run_grid(dim3 blocks, dim3 threads, size_t shared_bytes, const std::function<void()>& kernel) {
   static std::mutex one_grid;
   const std::lock_guard lock(one_grid);
   gridDim = blocks;
   blockDim = threads;
   body = &kernel;
+  std::vector<std::byte> shared(shared_bytes);
+  shared_memory = shared.data();
   bool reversed = false;
   for (blockIdx.z = 0; blockIdx.z < blocks.z; ++blockIdx.z) {
     for (blockIdx.y = 0; blockIdx.y < blocks.y; ++blockIdx.y) {
       for (blockIdx.x = 0; blockIdx.x < blocks.x; ++blockIdx.x, reversed = !reversed) {
+        std::ranges::fill(shared, std::byte{0xFF});  // NaNs, for whoever reads before a write
         run_block(reversed);
       }
     }

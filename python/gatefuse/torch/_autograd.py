@@ -24,14 +24,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.spec = inputs[3:]
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
+def refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
     raise NotImplementedError(
         "gatefuse has no second derivatives. Use PyTorch's own operators where you need them."
     )
 
 
 torch.library.register_autograd(_ops.forward, _gradients, setup_context=_save)
-torch.library.register_autograd(_ops.backward, _refuse_second_derivative)
+torch.library.register_autograd(_ops.backward, refuse_second_derivative)
 
 
 class DirectGlu(torch.autograd.Function):

@@ -58,3 +58,11 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def refuse_gradient(call: str, *tensors: Tensor | None) -> None:
+    if needs_gradient(*tensors):
+        raise RuntimeError(
+            f"a tensor requires a gradient, but a call with {call} is not differentiable. "
+            "Detach it, or call under torch.no_grad()."
+        )

@@ -1,46 +1,56 @@
 """The PyTorch API."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from gatefuse import _spec
+from gatefuse import _fused, _spec
 from gatefuse._activation import Activation
 from gatefuse._framework import gradient_buffers
+from gatefuse._fused import Also, Extras
+from gatefuse._quant import Quant
 from gatefuse._spec import Layout, Spec
 from gatefuse.torch import _ops
 from gatefuse.torch._autograd import direct_glu
-from gatefuse.torch._dispatch import check_tensors, is_direct, needs_gradient
+from gatefuse.torch._dispatch import check_tensors, is_direct, needs_gradient, refuse_gradient
+from gatefuse.torch._fused import Quantized, fused_backward, fused_forward
 from gatefuse.torch._tensors import TORCH
 
 
-def _check_out(*tensors: Tensor | None) -> None:
-    if needs_gradient(*tensors):
-        raise RuntimeError(
-            "out is given and a tensor requires a gradient, but a call with out is not "
-            "differentiable. Leave out out, or call under torch.no_grad()."
-        )
-
-
-def _forward(spec: Spec, gate: Tensor, up: Tensor | None, out: Tensor | None, dtype: Any) -> Tensor:
+def _forward(
+    spec: Spec, gate: Any, up: Any, out: Any, dtype: Any, extras: Mapping[str, Any]
+) -> Any:
+    if _fused.is_needed(extras, gate, up):
+        return fused_forward(spec, gate, up, out, dtype, extras)
     direct = gate is not None and is_direct(gate, up, out)
     if not direct:
         check_tensors(gate=gate, up=up, out=out)
         dtype = None if dtype is None else TORCH.dtype(dtype, "out_dtype")
     if out is not None:
-        _check_out(gate, up, out)
+        refuse_gradient("out", gate, up, out)
         (_ops.run_forward_out if direct else _ops.forward_out)(out, gate, up, dtype, *spec)
         return out
     if not direct:
-        y: Tensor = _ops.forward(gate, up, dtype, *spec)
-        return y
+        return _ops.forward(gate, up, dtype, *spec)
     if needs_gradient(gate, up):
         return direct_glu(gate, up, dtype, spec)
     return TORCH.forward(spec, gate, up, None, dtype)
 
 
-def _backward(spec: Spec, dy: Tensor, gate: Tensor, up: Tensor | None, out: Any, dtype: Any) -> Any:
+def _backward(
+    spec: Spec,
+    dy: Any,
+    gate: Any,
+    up: Any,
+    out: Any,
+    dtype: Any,
+    also: Also,
+    extras: Mapping[str, Any],
+) -> Any:
+    if also or _fused.is_needed(extras, dy, gate, up):
+        return fused_backward(spec, dy, gate, up, out, dtype, also, extras)
     dgate, dup = gradient_buffers(out, up is not None)
     tensors = (dgate, dup, dy, gate, up)
     direct = dy is not None and gate is not None and is_direct(*tensors)
@@ -48,7 +58,7 @@ def _backward(spec: Spec, dy: Tensor, gate: Tensor, up: Tensor | None, out: Any,
         check_tensors(dy=dy, gate=gate, up=up, dgate=dgate, dup=dup)
         dtype = None if dtype is None else TORCH.dtype(dtype, "out_dtype")
     if out is not None:
-        _check_out(*tensors)
+        refuse_gradient("out", *tensors)
         (_ops.run_backward_out if direct else _ops.backward_out)(*tensors, dtype, *spec)
         return dgate if up is None else (dgate, dup)
     run = _ops.run_backward if direct and not needs_gradient(*tensors) else _ops.backward
@@ -57,60 +67,103 @@ def _backward(spec: Spec, dy: Tensor, gate: Tensor, up: Tensor | None, out: Any,
 
 
 def glu(
-    gate: Tensor,
-    up: Tensor | None = None,
+    gate: Tensor | Quantized,
+    up: Tensor | Quantized | None = None,
     *,
     act: str | Activation,
     layout: Layout | None = None,
-    out: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    """Returns y = f(gate) * v(up). Differentiable, unless `out` is given.
+    **extras: Unpack[Extras[Tensor]],
+) -> Any:
+    """Returns y = f(gate) * v(up). Differentiable, unless `out` or `quant` is given.
 
     Without `up`, the last axis of `gate` holds both, as `layout` says: "halves" (the default, gate
     first), "swapped", "pairs", or alternating blocks of that many elements.
 
     y has the inputs' dtype, or float32 if they differ, unless `out` or `out_dtype` gives another.
     `out` may be exactly the memory of gate or of up.
+
+    In the same pass it can add a `bias`, multiply by a `row_scale`, skip the rows outside
+    `row_counts` or `row_offsets`, and return a Quantized by `quant`. That has the bytes of
+    quantizing y; out_dtype=float32 quantizes the unrounded values.
     """
-    return _forward(_spec.gated(act, layout, up is not None), gate, up, out, out_dtype)
+    return _forward(_spec.gated(act, layout, up is not None), gate, up, out, out_dtype, extras)
 
 
 def glu_backward(
-    dy: Tensor,
-    gate: Tensor,
-    up: Tensor | None = None,
+    dy: Tensor | Quantized,
+    gate: Tensor | Quantized,
+    up: Tensor | Quantized | None = None,
     *,
     act: str | Activation,
     layout: Layout | None = None,
-    out: Tensor | tuple[Tensor, Tensor] | None = None,
+    out: Any = None,
     out_dtype: torch.dtype | None = None,
+    also: Also = (),
+    **extras: Unpack[Extras[Tensor]],
 ) -> Any:
     """Returns the gradients of `glu`: (dgate, dup), or one tensor in a packed input's layout.
 
-    `out` has the same form, and may be exactly the memory of the inputs.
+    `out` has the same form, and may be exactly the memory of the inputs. With `also`, the result
+    is a tuple of those gradients and then each of "dbias", "expert_dbias", "drow_scale" and "y"
+    that it names.
     """
-    return _backward(_spec.gated(act, layout, up is not None), dy, gate, up, out, out_dtype)
+    spec = _spec.gated(act, layout, up is not None)
+    return _backward(spec, dy, gate, up, out, out_dtype, also, extras)
 
 
 def activate(
-    x: Tensor,
+    x: Tensor | Quantized,
     *,
     act: str | Activation,
-    out: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    """Returns the ungated y = f(x). Differentiable, unless `out` is given."""
-    return _forward(_spec.ungated(act), x, None, out, out_dtype)
+    **extras: Unpack[Extras[Tensor]],
+) -> Any:
+    """Returns the ungated y = f(x). The options are those of `glu`."""
+    return _forward(_spec.ungated(act), x, None, out, out_dtype, extras)
 
 
 def activate_backward(
-    dy: Tensor,
-    x: Tensor,
+    dy: Tensor | Quantized,
+    x: Tensor | Quantized,
     *,
     act: str | Activation,
-    out: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
     out_dtype: torch.dtype | None = None,
+    also: Also = (),
+    **extras: Unpack[Extras[Tensor]],
 ) -> Any:
-    """Returns the gradient of `activate`, dy * f'(x)."""
-    return _backward(_spec.ungated(act), dy, x, None, out, out_dtype)
+    """Returns the gradient of `activate`, dy * f'(x). The options are those of `glu_backward`."""
+    return _backward(_spec.ungated(act), dy, x, None, out, out_dtype, also, extras)
+
+
+def quantize(
+    x: Tensor | Quantized,
+    quant: Quant,
+    *,
+    out: Quantized | None = None,
+    row_counts: Tensor | None = None,
+    row_offsets: Tensor | None = None,
+) -> Quantized:
+    """Quantizes x, with no activation. `out` reuses the buffers of an earlier result."""
+    extras = dict(quant=quant, row_counts=row_counts, row_offsets=row_offsets)
+    result: Quantized = _fused.forward(Quantized, None, x, None, out, None, extras)
+    return result
+
+
+def dequantize(x: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The same as `x.dequantize(dtype)`."""
+    return x.dequantize(dtype)
+
+
+def update_scale(
+    scale: Tensor, amax: Tensor, history: Tensor, quant: Quant | None = None, *, margin: int = 0
+) -> None:
+    """One step of delayed scaling, in place: scale and amax are [...], history is [..., steps].
+
+    Pushes amax onto the history, sets scale to what `quant` would find for 2^margin times the
+    history's maximum, and zeroes amax. By default, quant is Quant("tensor").
+    """
+    _fused.update_scale(Quantized, scale, amax, history, quant, margin)

@@ -15,10 +15,10 @@ from gatefuse._spec import Spec
 from gatefuse.torch._tensors import TORCH
 
 _LIBRARY = torch.library.Library("gatefuse", "DEF")
-_SPEC = "str act, float[] params, int layout, int block_size"
+SPEC = "str act, float[] params, int layout, int block_size"
 
 
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     for device in ("CPU", "CUDA"):
         _LIBRARY.impl(name, run, device)
@@ -60,11 +60,11 @@ def run_backward_out(
     increment_version(TORCH.backward(Spec(*spec), dy, gate, up, out, dtype))
 
 
-_INPUTS = f"Tensor gate, Tensor? up, ScalarType? dtype, {_SPEC}"
-forward = _define(f"glu({_INPUTS}) -> Tensor", _run_forward, _fake_forward)
-backward = _define(f"glu_backward(Tensor dy, {_INPUTS}) -> Tensor[]", run_backward, _fake_backward)
-forward_out = _define(f"glu_out(Tensor(a!) y, {_INPUTS}) -> ()", run_forward_out, lambda *_: None)
-backward_out = _define(
+_INPUTS = f"Tensor gate, Tensor? up, ScalarType? dtype, {SPEC}"
+forward = define(f"glu({_INPUTS}) -> Tensor", _run_forward, _fake_forward)
+backward = define(f"glu_backward(Tensor dy, {_INPUTS}) -> Tensor[]", run_backward, _fake_backward)
+forward_out = define(f"glu_out(Tensor(a!) y, {_INPUTS}) -> ()", run_forward_out, lambda *_: None)
+backward_out = define(
     f"glu_backward_out(Tensor(a!) dgate, Tensor(b!)? dup, Tensor dy, {_INPUTS}) -> ()",
     run_backward_out,
     lambda *_: None,

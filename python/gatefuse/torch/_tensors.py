@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from gatefuse import _native, _runtime
-from gatefuse._framework import DTYPE_CODES, Framework, wrong_dtype
+from gatefuse._framework import DTYPE_CODES, INTEGER_CODES, Framework, wrong_dtype
 from gatefuse.torch._dispatch import check_tensors
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
+_ALL_CODES = _CODES | {getattr(torch, name): code for name, code in INTEGER_CODES.items()}
 
 
 def get_num_threads() -> int:
@@ -21,8 +22,20 @@ def get_num_threads() -> int:
 
 
 class PyTorch(Framework[Tensor]):
-    def describe(self, array: Tensor, name: str) -> _native.Tensor:
-        code = _CODES.get(array.dtype)
+    def check_array(self, array: Any, name: str) -> None:
+        if not isinstance(array, Tensor):
+            raise TypeError(f"{name} is a {type(array).__name__}; it must be a torch.Tensor.")
+
+    def named(self, dtype: str) -> Any:
+        return getattr(torch, dtype)
+
+    def code(self, dtype: Any) -> int:
+        return _CODES[dtype]
+
+    def describe(
+        self, array: Tensor, name: str, written: bool = False, integers: bool = False
+    ) -> _native.Tensor:
+        code = (_ALL_CODES if integers else _CODES).get(array.dtype)
         if code is None:
             raise wrong_dtype(name, array.dtype)
         try:

@@ -23,4 +23,17 @@ __device__ __forceinline__ void from_f16x2(uint32_t pair, float& low, float& hig
       : "r"(pair));
 }
 
+// These two saturate, fill the low 16 bits, and need sm_89.
+__device__ __forceinline__ uint32_t to_e4m3x2(float low, float high) {
+  uint16_t result;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(result) : "f"(low), "f"(high));
+  return result;
+}
+
+__device__ __forceinline__ uint32_t to_e5m2x2(float low, float high) {
+  uint16_t result;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(result) : "f"(low), "f"(high));
+  return result;
+}
+
 }  // namespace gatefuse::ptx

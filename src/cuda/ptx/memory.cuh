@@ -2,6 +2,7 @@
 // input's memory, and they carry no cache hint: on Hopper, no_allocate and evict-first cost 4%.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace gatefuse::ptx {
@@ -11,6 +12,15 @@ namespace gatefuse::ptx {
 template <class T>
 __device__ __forceinline__ void materialize(T*& address) {
   asm volatile("" : "+l"(address));
+}
+
+__device__ __forceinline__ std::byte* dynamic_shared_memory() {
+  extern __shared__ uint4 memory[];
+  return reinterpret_cast<std::byte*>(memory);
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // `address` is a multiple of kBytes. Fewer than four bytes go to the low end of words[0].

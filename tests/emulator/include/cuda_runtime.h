@@ -2,7 +2,10 @@
 // its memory is the host's, and a launch has finished when it returns.
 #pragma once
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -26,7 +29,9 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-void run_grid(dim3 blocks, dim3 threads, const std::function<void()>& kernel);
+inline std::byte* shared_memory;
+
+void run_grid(dim3 blocks, dim3 threads, size_t shared_bytes, const std::function<void()>& kernel);
 void sync_block();
 uint32_t shuffle(uint32_t value, unsigned source_lane);
 
@@ -42,6 +47,30 @@ T __shfl_xor_sync(unsigned /*all_lanes*/, T value, unsigned lanes) {
       emulator::shuffle(std::bit_cast<uint32_t>(value), threadIdx.x % 32 ^ lanes));
 }
 
+inline uint32_t __shfl_sync(unsigned /*all_lanes*/, uint32_t value, unsigned lane) {
+  return emulator::shuffle(value, lane);
+}
+
+inline uint32_t __shfl_up_sync(unsigned /*all_lanes*/, uint32_t value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return emulator::shuffle(value, lane >= distance ? lane - distance : lane);
+}
+
+inline uint32_t __reduce_max_sync(unsigned all_lanes, uint32_t value) {
+  for (unsigned lanes = 1; lanes < 32; lanes *= 2)
+    value = std::max(value, __shfl_xor_sync(all_lanes, value, lanes));
+  return value;
+}
+
+inline float __saturatef(float x) { return x > 0 ? std::min(x, 1.0f) : 0; }
+inline int __float2int_rn(float x) {
+  return std::isnan(x) ? 0 : static_cast<int>(std::rint(std::clamp(x, -2e9f, 2e9f)));
+}
+inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, unsigned bits) {
+  return high << bits | low >> (32 - bits);
+}
+inline void atomicMax(int* target, int value) { *target = std::max(*target, value); }
+
 enum cudaError_t {
   cudaSuccess,
   cudaErrorInsufficientDriver,
@@ -54,6 +83,7 @@ enum cudaError_t {
 enum {
   cudaLaunchAttributeProgrammaticStreamSerialization,
   cudaDevAttrMultiProcessorCount,
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaEnableDefault
 };
 
@@ -68,6 +98,7 @@ struct cudaLaunchAttribute {
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
   cudaStream_t stream;
   cudaLaunchAttribute* attrs;
   unsigned numAttrs;
@@ -89,10 +120,11 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   const dim3 blocks = config->gridDim;
   const unsigned threads = config->blockDim.x;
   if (blocks.x - 1 >= INT32_MAX || blocks.y - 1 >= 65535 || blocks.z - 1 >= 65535 ||
-      threads - 1 >= 1024 || threads % 32 != 0) {
+      threads - 1 >= 1024 || threads % 32 != 0 || config->dynamicSmemBytes > (96 << 10)) {
     return cudaErrorInvalidConfiguration;
   }
-  emulator::run_grid(blocks, config->blockDim, [&] { kernel(arguments); });
+  emulator::run_grid(blocks, config->blockDim, config->dynamicSmemBytes,
+                     [&] { kernel(arguments); });
   return cudaSuccess;
 }
 
@@ -114,6 +146,10 @@ inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*
 }
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* device, int) {
   return answer(device, {"emulator", 9, 0});
+}
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel, int, int) {
+  return cudaSuccess;
 }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "an emulated error"; }

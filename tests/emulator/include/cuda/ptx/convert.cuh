@@ -14,22 +14,21 @@ struct SmallFloat {
   static constexpr uint32_t kSign = 1U << (kExponentBits + kMantissaBits);
   static constexpr uint32_t kInfinite = kSign - (1U << kMantissaBits);
 
-  // Magnitudes past the code `largest` get that code.
-  static uint32_t encode(float value, uint32_t largest = kInfinite) {
+  static uint32_t encode(float value) {
     if (std::isnan(value)) return kSign - 1;
     const double size = std::min<double>(std::abs(value), 1e39);
     const int exponent = std::max(std::ilogb(size), 1 - kBias);
     const auto steps = static_cast<uint32_t>(std::rint(std::ldexp(size, kMantissaBits - exponent)));
     const uint32_t code = ((exponent + kBias - 1) << kMantissaBits) + steps;
-    return std::min(code, largest) | (std::signbit(value) ? kSign : 0);
+    return std::min(code, kInfinite) | (std::signbit(value) ? kSign : 0);
   }
 
-  static float decode(uint32_t bits, uint32_t first_special = kInfinite) {
+  static float decode(uint32_t bits) {
     const uint32_t code = bits & (kSign - 1);
     const int field = std::max(static_cast<int>(code >> kMantissaBits), 1);
     const uint32_t steps = code - ((field - 1) << kMantissaBits);
     float size = std::ldexp(static_cast<float>(steps), field - kBias - kMantissaBits);
-    if (code >= first_special) size = code == kInfinite ? INFINITY : NAN;
+    if (code >= kInfinite) size = code == kInfinite ? INFINITY : NAN;
     return (bits & kSign) != 0 ? -size : size;
   }
 };

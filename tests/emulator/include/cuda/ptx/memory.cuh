@@ -1,6 +1,8 @@
 // ASan checks these accesses' bounds. A misaligned one is fatal here, as it is on a GPU.
 #pragma once
 
+#include <cuda_runtime.h>
+
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -14,6 +16,8 @@ inline void require_aligned(const void* address, int bytes) {
   std::abort();
 }
 
+inline std::byte* dynamic_shared_memory() { return emulator::shared_memory; }
+inline void prefetch_to_l2(const void* /*address*/) {}
 inline void materialize(const void* /*address*/) {}
 
 template <int kBytes>

@@ -6,7 +6,7 @@
 
 #include "gatefuse/math/definition.hpp"
 
-namespace gatefuse::cuda {
+namespace gatefuse {
 
 // Exact for dividends below 2^31 (Granlund and Montgomery, 1994).
 class Divisor {
@@ -38,4 +38,4 @@ class Divisor {
   uint32_t multiplier_ = uint32_t{1} << 31;
 };
 
-}  // namespace gatefuse::cuda
+}  // namespace gatefuse

@@ -1,0 +1,89 @@
+"""A call with more than an activation, as tensors by name: what `_native.run` takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gatefuse._framework import Framework
+from gatefuse._quant import Quant
+from gatefuse._spec import Spec
+
+_TILE = 128
+
+
+def rows_and_width(shape: Sequence[int]) -> tuple[int, int]:
+    rows = 1
+    for size in shape[:-1]:
+        rows *= size
+    return rows, shape[-1] if len(shape) > 0 else 1
+
+
+class LiveRows(NamedTuple):
+    """The shapes that follow from row counts or offsets. The library refuses wrong ones."""
+
+    counts: Any
+    offsets: Any
+
+    def experts(self) -> int | None:
+        if self.counts is not None:
+            return rows_and_width(self.counts.shape)[1]
+        return None if self.offsets is None else max(rows_and_width(self.offsets.shape)[1] - 1, 0)
+
+    def transpose(self, shape: Sequence[int]) -> list[int]:
+        rows, width = rows_and_width(shape)
+        if self.counts is not None and len(shape) == 3:
+            return [shape[0], width, shape[1]]
+        if self.offsets is not None:
+            rows = (rows // _TILE + (self.experts() or 0)) * _TILE
+        return [width, rows]
+
+    def extent(
+        self, quant: Quant, shape: Sequence[int], transposed: bool
+    ) -> tuple[int | None, int, int]:
+        """The experts that have scales of their own, and the lines and the length of each."""
+        stacked = self.counts is not None and len(shape) == 3
+        experts = self.experts() if stacked or (transposed and quant.recipe == "token") else None
+        if transposed:
+            *_, lines, length = self.transpose(shape)
+            return experts, lines, length
+        return experts, *rows_and_width(shape[1:] if stacked else shape)
+
+
+class Call:
+    def __init__(
+        self, framework: Framework[Any], function: str, spec: Spec | None, like: Any, rows: LiveRows
+    ) -> None:
+        self.framework, self.function, self.spec, self.like, self.rows = (
+            framework,
+            function,
+            spec,
+            like,
+            rows,
+        )
+        self.inputs: dict[str, Any] = {}
+        self.outputs: dict[str, Any] = {}
+        self.quants: dict[str, list[float]] = {}
+        self.read("row_counts", rows.counts)
+        self.read("row_offsets", rows.offsets)
+
+    def read(self, name: str, array: Any) -> None:
+        if array is not None:
+            self.framework.check_array(array, name)
+            self.inputs[name] = array
+
+    def write(self, name: str, array: Any) -> None:
+        if array is not None:
+            self.framework.check_array(array, name)
+            self.outputs[name] = array
+
+    def new(self, name: str, shape: Sequence[int], dtype: Any, has_dead_rows: bool = False) -> Any:
+        """An output. The library skips dead rows, where garbage could spoil a later product."""
+        array = self.framework.empty(self.like, shape, dtype)
+        if has_dead_rows and self.rows.experts() is not None:
+            array[...] = 0
+        self.outputs[name] = array
+        return array
+
+    def run(self) -> None:
+        self.framework.submit(self.function, self.spec, self.inputs, self.outputs, self.quants)

@@ -1,0 +1,159 @@
+"""How to quantize. The library decides which combinations work; this only names them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+# The values of the C ABI's enums.
+_RECIPES = {"tensor": 1, "token": 2, "block": 3, "mx": 4, "nvfp4": 5}
+_FORMATS = {"e4m3": 1, "e5m2": 2, "e2m1": 3, "int8": 4}
+_MX_RULES = {"up": 0, "floor": 2}
+_POW2_UP = 1
+_SCALE_LAYOUTS = {"compact": 0, "mn_major": 1, "packed_ue8m0": 2, "swizzled": 3, "padded": 4}
+
+# The frameworks' names for what the bytes hold. Two FP4 values in a byte have no common dtype.
+DATA_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e2m1": "uint8", "int8": "int8"}
+
+
+def _choice(name: str, value: T, choices: dict[str, int]) -> T:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(choices)}.")
+    return value
+
+
+def _block_shape(block: int | Sequence[int] | None) -> tuple[int, int] | None:
+    if block is None:
+        return None
+    shape = tuple(block) if isinstance(block, (tuple, list)) else (1, block)
+    if len(shape) != 2 or not all(isinstance(side, int) and 0 < side < 2**31 for side in shape):
+        raise ValueError(f"block is {block!r}; it must be (1, 128), (1, 64) or (128, 128).")
+    return int(shape[0]), int(shape[1])
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+class Quant:
+    """A quantization recipe and its options. docs/quantization.md has the rules.
+
+    Args:
+        recipe: Which values share a scale: all ("tensor"), a row ("token"), a `block`, 32 ("mx")
+            or 16 ("nvfp4").
+        dtype: "e4m3" (the default), "e5m2", "e2m1" (for "mx", and always for "nvfp4") or "int8".
+        pow2: Round FP32 scales up to a power of two.
+        rowwise, columnwise: The orientations to write.
+        scale_layout: "compact", or a GEMM's own: "mn_major", "packed_ue8m0", "swizzled", "padded".
+        scale: For "tensor" and "nvfp4", a float32 tensor of one element or a number, to use as the
+            global scale. Without it, the scale is found in a pass of its own.
+        amax: A float32 tensor of one element, which is raised to the largest magnitude.
+        block: For "block": (1, 128), the default, (1, 64) or (128, 128).
+        min_scale: The floor of FP32 scales; by default 2^-126.
+        mx_rule: For "mx": round the scale "up", or follow OCP's "floor" rule.
+    """
+
+    def __init__(
+        self,
+        recipe: Literal["tensor", "token", "block", "mx", "nvfp4"],
+        *,
+        dtype: Literal["e4m3", "e5m2", "e2m1", "int8"] | None = None,
+        pow2: bool = False,
+        rowwise: bool = True,
+        columnwise: bool = False,
+        scale_layout: Literal[
+            "compact", "mn_major", "packed_ue8m0", "swizzled", "padded"
+        ] = "compact",
+        scale: Any = None,
+        amax: Any = None,
+        block: int | Sequence[int] | None = None,
+        min_scale: float | None = None,
+        mx_rule: Literal["up", "floor"] = "up",
+    ) -> None:
+        self.recipe = _choice("recipe", recipe, _RECIPES)
+        default = "e2m1" if recipe == "nvfp4" else "e4m3"
+        self.dtype = _choice("dtype", default if dtype is None else dtype, _FORMATS)
+        self.scale_layout = _choice("scale_layout", scale_layout, _SCALE_LAYOUTS)
+        self.mx_rule = _choice("mx_rule", mx_rule, _MX_RULES)
+        self.block = _block_shape(block) or ((1, 128) if recipe == "block" else None)
+        self.pow2, self.rowwise, self.columnwise = bool(pow2), bool(rowwise), bool(columnwise)
+        self.scale, self.amax, self.min_scale = scale, amax, min_scale
+        if not (rowwise or columnwise):
+            raise ValueError(
+                "rowwise and columnwise are both false, which leaves nothing to write."
+            )
+        for name, value in (("min_scale", min_scale), ("scale", scale)):
+            if isinstance(value, (int, float)) and not 2.0**-126 <= value <= 2.0**126:
+                raise ValueError(f"{name} is {value}; it must be from 2^-126 to 2^126.")
+
+    def check(self) -> None:
+        """Raises the ValueError that a call would, if these options cannot work together."""
+        import numpy as np
+
+        from gatefuse._numpy import quantize
+
+        options = {**vars(self), "scale": None if self.scale is None else 1.0, "amax": None}
+        quantize(np.empty((0, 0), np.float32), Quant(**options))
+
+    def __repr__(self) -> str:
+        defaults = vars(Quant(self.recipe))
+        changed = [(k, v) for k, v in vars(self).items() if repr(v) != repr(defaults[k])]
+        return f"Quant({self.recipe!r}{''.join(f', {key}={value!r}' for key, value in changed)})"
+
+
+def has_global_scale(quant: Quant) -> bool:
+    return quant.recipe in ("tensor", "nvfp4")
+
+
+def fields(quant: Quant, round_to: int = 0, extra: int = 0) -> list[float]:
+    """As _native takes them."""
+    rounding = _MX_RULES[quant.mx_rule] or (_POW2_UP if quant.pow2 else 0)
+    codes = (
+        _RECIPES[quant.recipe],
+        _FORMATS[quant.dtype],
+        rounding,
+        _SCALE_LAYOUTS[quant.scale_layout],
+    )
+    return [
+        float(x) for x in (*codes, *(quant.block or (0, 0)), quant.min_scale or 0, round_to, extra)
+    ]
+
+
+def data_shape(quant: Quant, shape: Sequence[int]) -> list[int]:
+    if quant.dtype == "e2m1" and len(shape) > 0:
+        return [*shape[:-1], ceil_div(shape[-1], 2)]
+    return list(shape)
+
+
+def grid_shape(quant: Quant, lines: int, length: int) -> tuple[int, int]:
+    """The scales that cover `lines` lines of `length` values."""
+    if quant.recipe == "token":
+        return lines, 1 if length > 0 else 0
+    height, width = quant.block or (1, 32 if quant.recipe == "mx" else 16)
+    return ceil_div(lines, height), ceil_div(length, width)
+
+
+def scale_storage(
+    quant: Quant, experts: int | None, lines: int, length: int
+) -> tuple[list[int], str]:
+    """The shape and dtype of such scales' storage, with a grid for each of any experts."""
+    lines, groups = grid_shape(quant, lines, length)
+    dtype = "uint8" if quant.recipe in ("mx", "nvfp4") else "float32"
+    if quant.scale_layout == "compact":
+        return [lines * (experts or 1), groups], dtype
+    if quant.scale_layout == "mn_major":
+        shape = [groups, _round_up(lines, 4)]
+    elif quant.scale_layout == "packed_ue8m0":
+        shape, dtype = [ceil_div(groups, 4), _round_up(lines, 4)], "int32"
+    else:
+        shape = [
+            _round_up(lines, 128 if quant.scale_layout == "swizzled" else 1),
+            _round_up(groups, 4),
+        ]
+    return shape if experts is None else [experts, *shape], dtype

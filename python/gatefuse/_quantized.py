@@ -1,0 +1,178 @@
+"""A quantized tensor: its bytes, its scales, and what is needed to read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, Self
+
+from gatefuse import _quant
+from gatefuse._call import Call, LiveRows
+from gatefuse._framework import Array, Framework
+from gatefuse._quant import Quant
+
+_SCALE_DTYPES = {"mx": "float8_e8m0fnu", "nvfp4": "float8_e4m3fn"}
+
+
+class Quantized(Generic[Array]):
+    """Values that are about `data * scale`, times `global_scale` for NVFP4.
+
+    Calls return these, and take them as inputs. To wrap row-wise data from elsewhere, pass it with
+    its scales, which are in their layout's storage shape. `dtype` is the type that results computed
+    from it get by default; `shape` is needed only for FP4 of odd width.
+
+    Attributes:
+        quant: How it was quantized.
+        shape: The shape of the values. That of a `columnwise` is the same, not the transpose's.
+        columnwise: The transpose, quantized along its own rows, if that was asked for.
+        offsets: For a `columnwise` with row offsets: where each expert starts along its rows.
+    """
+
+    framework: ClassVar[Framework[Any]]
+
+    def __init__(
+        self,
+        data: Array | None,
+        scale: Array | None,
+        quant: Quant,
+        *,
+        global_scale: Array | None = None,
+        dtype: Any = "float32",
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        if quant.recipe == "tensor" and global_scale is None:
+            scale, global_scale = None, scale
+        self.quant = quant
+        self.dtype = self.framework.dtype(dtype, "dtype")
+        self.columnwise: Self | None = None
+        self.offsets: Array | None = None
+        # Narrow floats are kept as bytes, on which every framework's tools work.
+        self._data = self._as_bytes(data, "data", _quant.DATA_DTYPES[quant.dtype])
+        self._scale = scale
+        if quant.recipe in _SCALE_DTYPES and quant.scale_layout != "packed_ue8m0":
+            self._scale = self._as_bytes(scale, "scale", _SCALE_DTYPES[quant.recipe])
+        self._global_scale = global_scale
+        self._rows = LiveRows(None, None)
+        self._transposed = False
+        if shape is None:
+            shape = self._data.shape
+            shape = [*shape[:-1], 2 * shape[-1]] if quant.dtype == "e2m1" else shape
+        self.shape = tuple(shape)
+
+    def _as_bytes(self, array: Any, name: str, dtype: str) -> Any:
+        if array is None:
+            return None
+        self.framework.check_array(array, name)
+        if array.dtype == self.framework.named("uint8"):
+            return array
+        if array.dtype != self.framework.named(dtype):
+            raise TypeError(f"{name} has the dtype {array.dtype}, but {self.quant} has {dtype}.")
+        return array.view(self.framework.named("uint8"))
+
+    def _view(self, array: Any, dtype: str) -> Any:
+        return None if array is None else array.view(self.framework.named(dtype))
+
+    @property
+    def data(self) -> Any:
+        """FP8, int8, or two FP4 values in each uint8. None if only `columnwise` was asked for."""
+        return self._view(self._data, _quant.DATA_DTYPES[self.quant.dtype])
+
+    @property
+    def scale(self) -> Any:
+        """[rows, groups] with the strides of its layout; swizzled, the padded storage."""
+        quant, stored = self.quant, self._scale
+        if quant.recipe == "tensor":
+            return self._global_scale
+        if stored is None:
+            return None
+        scale: Any = stored
+        if quant.scale_layout in ("compact", "swizzled"):
+            return self._view(scale, _SCALE_DTYPES.get(quant.recipe, "float32"))
+        _, lines, length = self._rows.extent(quant, self.shape, self._transposed)
+        lines, groups = _quant.grid_shape(quant, lines, length)
+        if quant.scale_layout == "padded":
+            return scale[..., :groups]
+        return scale[..., :lines].swapaxes(-1, -2)
+
+    @property
+    def global_scale(self) -> Any:
+        """NVFP4's float32 scale for the whole tensor; otherwise None."""
+        return self._global_scale if self.quant.recipe == "nvfp4" else None
+
+    def dequantize(self, dtype: Any = "float32") -> Array:
+        """The values, in `shape`. Rows that were not live are zero."""
+        if self._data is None and self.columnwise is not None:
+            return self.columnwise.dequantize(dtype)
+        call = Call(self.framework, "dequantize", None, self._data, self._rows)
+        self._add_as_input(call, "gate")
+        y: Array = call.new(
+            "y", self.shape, self.framework.dtype(dtype, "dtype"), has_dead_rows=True
+        )
+        call.run()
+        return y
+
+    def __repr__(self) -> str:
+        return f"Quantized({list(self.shape)}, {self.quant}{', transposed' * self._transposed})"
+
+    def _add_as_input(self, call: Call, name: str) -> None:
+        if self._data is None:
+            raise ValueError(f"{name} has only column-wise data. Quantize it with rowwise=True.")
+        scale: Any = self._scale
+        stacked = self._rows.counts is not None or (scale is not None and len(scale.shape) == 3)
+        by_row = self.quant.scale_layout == "compact" and self.quant.block != (128, 128)
+        if not by_row and stacked != (call.rows.counts is not None):
+            raise ValueError(
+                f"{name} and this call differ in whether they have row_counts, which give each "
+                "expert its own grid of scales. Pass row_counts to both or to neither."
+            )
+        call.quants[name] = _quant.fields(self.quant, extra=int(self._transposed))
+        call.read(name, self._data)
+        call.read(f"{name}.scale", self._scale)
+        call.read(f"{name}.global_scale", self._global_scale)
+
+    @classmethod
+    def _allocate(cls, call: Call, quant: Quant, shape: Sequence[int], dtype: Any) -> Self:
+        def empty(size: Sequence[int], name: str) -> Any:
+            return cls.framework.empty(call.like, size, cls.framework.named(name))
+
+        global_scale = empty((), "float32") if _quant.has_global_scale(quant) else None
+
+        def orientation(wanted: bool, transposed: bool) -> Any:
+            data = scale = None
+            if wanted:
+                values = call.rows.transpose(shape) if transposed else shape
+                data = empty(_quant.data_shape(quant, values), "uint8")
+            if wanted and quant.recipe != "tensor":
+                scale = empty(
+                    *_quant.scale_storage(quant, *call.rows.extent(quant, shape, transposed))
+                )
+            result = cls(data, scale, quant, global_scale=global_scale, dtype=dtype, shape=shape)
+            result._transposed = transposed
+            return result
+
+        result: Self = orientation(quant.rowwise, False)
+        if quant.columnwise:
+            result.columnwise = orientation(True, True)
+        return result
+
+    def _add_as_output(self, call: Call, name: str, quant: Quant, dtype: Any) -> None:
+        has = self._data is not None, self.columnwise is not None
+        if _quant.fields(self.quant) != _quant.fields(quant) or has != (
+            quant.rowwise,
+            quant.columnwise,
+        ):
+            raise ValueError(f"out was made for {self.quant}, but quant is {quant}. Leave out out.")
+        call.quants[name] = _quant.fields(quant, self.framework.code(dtype))
+        call.write(name, self._data)
+        call.write(f"{name}.scale", self._scale)
+        call.write(f"{name}.global_scale", self._global_scale)
+        if self.columnwise is not None:
+            call.write(f"{name}.columnwise_data", self.columnwise._data)
+            call.write(f"{name}.columnwise_scale", self.columnwise._scale)
+
+    def _note_call(self, call: Call, shape: Sequence[int], dtype: Any) -> None:
+        """Once `call` has written it."""
+        self._rows, self.shape, self.dtype = call.rows, tuple(shape), dtype
+        if self._transposed:
+            self.offsets = call.outputs.get("columnwise_offsets")
+        elif self.columnwise is not None:
+            self.columnwise._note_call(call, shape, dtype)

@@ -1,0 +1,70 @@
+#include "core/fused_plan.hpp"
+
+#include <span>
+
+namespace gatefuse {
+namespace {
+
+class Arena {
+ public:
+  explicit Arena(std::byte* base) : base_(base) {}
+
+  template <class T>
+  void take(T*& pointer, size_t count) {
+    pointer = base_ != nullptr ? reinterpret_cast<T*>(base_ + used_) : nullptr;
+    used_ += round_up<size_t>(count * sizeof(T), 16);
+  }
+
+  [[nodiscard]] size_t used() const { return used_; }
+
+ private:
+  std::byte* base_;
+  size_t used_ = 0;
+};
+
+void take_measurements(const FusedProblem& problem, Output& output, Arena& arena) {
+  if (problem.quant.has_global_scale() && output.given_scale == nullptr)
+    arena.take(output.measured, 1);
+  if (problem.quant.recipe != Recipe::kToken) return;
+  if (!needs_tiles(problem) && problem.output_width * problem.output_count <= kMinHeldValues)
+    return;
+  if (output.rowwise) arena.take(output.rowwise.measured, problem.rows.count);
+  if (output.columnwise) {
+    arena.take(output.columnwise.measured, size_t{problem.rows.experts} * problem.output_width);
+  }
+}
+
+void take_row_sums(FusedProblem& problem, Arena& arena) {
+  if (!problem.drow_scale) return;
+  arena.take(problem.drow_parts,
+             size_t{ceil_div(problem.output_width, kTile)} * problem.rows.count);
+}
+
+}  // namespace
+
+size_t assign_workspace(FusedProblem& problem, std::byte* workspace) {
+  const std::span outputs(problem.outputs, problem.output_count);
+  Rows& rows = problem.rows;
+  Arena arena(workspace);
+  for (Output& output : outputs) take_measurements(problem, output, arena);
+  if (rows.ragged()) take_row_sums(problem, arena);  // cleared too, as dead rows sum to zero
+
+  ByteRange* clear = problem.clears;
+  if (arena.used() > 0) *clear++ = {workspace, static_cast<int64_t>(arena.used())};
+  for (Output& output : outputs) {
+    // Scales are a few percent of the data at most, so one with any gap is cleared whole.
+    for (const ScaleGrid& grid : {output.rowwise.scales, output.columnwise.scales}) {
+      if (grid.bytes > 0 && (grid.has_padding || rows.ragged())) *clear++ = {grid.data, grid.bytes};
+    }
+    if (output.dbias) arena.take(output.dbias_parts, size_t{rows.tiles} * problem.output_width);
+  }
+  if (!rows.ragged()) take_row_sums(problem, arena);
+  if (rows.offsets != nullptr) {
+    arena.take(rows.table, rows.tiles);
+    if (rows.padded_offsets == nullptr) arena.take(rows.padded_offsets, rows.experts + 1);
+  }
+  if (problem.output_count == 1) problem.outputs[kUpHalf] = problem.outputs[kGateHalf];
+  return arena.used();
+}
+
+}  // namespace gatefuse

@@ -1,0 +1,38 @@
+// What the stages of the fused kernels hand to each other.
+#pragma once
+
+#include "core/fused_plan.hpp"
+#include "cuda/fragment.cuh"
+#include "gatefuse/math/scalar.hpp"
+
+namespace gatefuse::cuda {
+
+inline constexpr int kFusedThreads = 256;
+
+// The adjacent columns that a thread loads and activates at a time.
+inline constexpr int kPiece = 8;
+
+template <Direction kDirection>
+inline constexpr int kMaxPlanes = kDirection == Direction::kForward ? 1 : 2;
+
+// With biases added and scales applied.
+struct Operands {
+  float x[2][kPiece];
+  float dy[kPiece];
+  float row_scale;
+};
+
+struct Results {
+  float planes[2][kPiece];  // zero where dead
+  float row_sum;            // this piece's share of the row scale's gradient
+};
+
+GF_DEVICE float load_float(const std::byte* address, Dtype dtype) {
+  Fragment<Mixed, 1> fragment;
+  fragment.load(address, dtype);
+  float value = 0;
+  fragment.unpack(&value, dtype);
+  return value;
+}
+
+}  // namespace gatefuse::cuda

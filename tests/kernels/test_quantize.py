@@ -1,0 +1,165 @@
+"""quantize and dequantize by themselves, against the independent quantizer."""
+
+import numpy as np
+import pytest
+
+from accuracy import assert_same_bits
+from cases import BF16, DTYPES, F16, F32, GEMM_LAYOUTS, MAIN_RECIPES, RECIPES, every_value, normal
+from gatefuse import Quant
+from quant_checks import Experts, assert_quantized
+
+
+def check(device, x, options, experts=None, orientations=((True, False), (True, True))):
+    experts = experts or Experts()
+    for rowwise, columnwise in orientations:
+        quant = Quant(**options, rowwise=rowwise, columnwise=columnwise)
+        q = device.api.quantize(device.put(x), quant, **experts.options(device))
+        assert_quantized(device, q, x, experts)
+    return q
+
+
+def uneven(shape, dtype):
+    """Neighbouring groups differ in size, so that a misplaced scale shows."""
+    sizes = np.exp2(normal(1, (*shape[:-1], 1), F32) + normal(2, shape[-1], F32) / 2)
+    return (normal(0, shape, F32) * np.minimum(sizes, 1000)).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("options", RECIPES + GEMM_LAYOUTS)
+def test_every_recipe(guarded, options, dtype):
+    check(guarded, uneven((144, 272), dtype), options)
+    check(
+        guarded, uneven((3, 43, 141), dtype), options, orientations=[(True, False), (False, True)]
+    )
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("options", RECIPES)
+def test_every_16_bit_value(guarded, options, dtype):
+    values = every_value(dtype)
+    finite = np.where(np.isfinite(values.astype(F32)), values, 0).astype(dtype)
+    q = check(guarded, finite.reshape(256, 256), options)
+    scales = guarded.download(q.scale).astype(F32)
+    assert np.all(np.isfinite(scales) & (scales > 0))
+
+
+@pytest.mark.parametrize("name", ["e4m3", "e5m2"])
+def test_the_cast_alone(guarded, name):
+    values = every_value(BF16).astype(F32)
+    with np.errstate(all="ignore"):
+        beside = np.nextafter(values, F32.type(np.inf)), np.nextafter(values, F32.type(-np.inf))
+    x = np.concatenate([values, *beside]).reshape(-1, 512)
+    check(guarded, x, dict(recipe="tensor", dtype=name, scale=1.0), orientations=[(True, False)])
+
+
+def test_fp4_ties(guarded):
+    ties = np.float32([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7])
+    sizes = np.stack([np.nextafter(ties, F32.type(0)), ties, np.nextafter(ties, F32.type(9))])
+    x = np.tile(np.concatenate([sizes, -sizes], axis=1), 2)
+    q = check(guarded, x, dict(recipe="mx", dtype="e2m1", mx_rule="floor"))
+    assert guarded.download(q.dequantize())[1, :8].tolist() == [0, 1, 1, 2, 2, 4, 4, 6]
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("special", [0, 1e-44, 1e-39, 3.38e38, np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize("options", RECIPES)
+def test_special_blocks(guarded, options, special, dtype):
+    x = normal(0, (6, 256), dtype)
+    x[1], x[3, 128:], x[4, 7] = special, special, special
+    q = check(guarded, x, options)
+    if np.isnan(special):
+        assert np.isnan(guarded.download(q.dequantize())[np.isnan(x.astype(F32))]).all()
+    elif np.isfinite(special):
+        q = check(guarded, np.full_like(x, special), options)
+        for each in (q.scale, q.columnwise.scale, q.global_scale):
+            scales = np.ones(1) if each is None else guarded.download(each).astype(F32)
+            assert np.all(np.isfinite(scales) & (scales > 0))
+
+
+@pytest.mark.parametrize("options", RECIPES[:-2] + GEMM_LAYOUTS[:3] + GEMM_LAYOUTS[4:])
+def test_experts(guarded, options):
+    for experts, shape in [
+        (Experts(counts=(0, 150, 3, 128)), (4, 150, 136)),
+        (Experts(offsets=(2, 2, 133, 134, 262, 262)), (270, 136)),
+    ]:
+        x = uneven(shape, BF16)
+        x[~experts.live(shape)] = np.nan
+        check(guarded, x, options, experts)
+
+
+@pytest.mark.parametrize("layout", ["compact", "padded"])
+def test_square_blocks_for_each_expert(guarded, layout):
+    options = dict(recipe="block", block=(128, 128), scale_layout=layout)
+    check(guarded, uneven((3, 130, 200), BF16), options, Experts(counts=(130, 0, 5)))
+
+
+@pytest.mark.parametrize("options", MAIN_RECIPES)
+@pytest.mark.parametrize(
+    "experts",
+    [
+        Experts(counts=(-1, 2**31 - 1, 41, -(2**31))),
+        Experts(offsets=(-5, 100, 30, 2**31 - 1, 7, -(2**31))),
+        Experts(offsets=(2**31 - 1, 0)),
+        Experts(
+            offsets=tuple(
+                np.random.default_rng(0).integers(-3, 4, 100).cumsum() + 2 * np.arange(100)
+            )
+        ),
+    ],
+)
+def test_bad_counts_and_offsets_are_clamped(guarded, experts, options):
+    check(guarded, uneven((4, 40, 24), BF16), options, experts)
+
+
+@pytest.mark.parametrize("options", MAIN_RECIPES + GEMM_LAYOUTS)
+@pytest.mark.parametrize("shape", [(0, 128), (2, 0, 128), (4, 0), (1, 1), (7,)])
+def test_empty_and_tiny(guarded, shape, options):
+    check(guarded, normal(0, shape, BF16), options)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("width", [768, 14336, 24576, 24584, 49152, 49160, 65536, 65544])
+def test_token_rows_up_to_and_past_what_can_be_held(guarded, width, dtype):
+    check(guarded, uneven((3, width), dtype), dict(recipe="token"), orientations=[(True, False)])
+
+
+@pytest.mark.parametrize("options", GEMM_LAYOUTS[:4])
+def test_scales_are_shown_by_row_and_group(device, options):
+    x = device.put(uneven((130, 640), BF16))
+    compact = device.api.quantize(x, Quant(**{**options, "scale_layout": "compact"})).scale
+    shown = device.download(device.api.quantize(x, Quant(**options)).scale)
+    if options["scale_layout"] == "packed_ue8m0":
+        shown = np.exp2(np.ascontiguousarray(shown).view(np.uint8)[:, :5] - F32.type(127))
+    assert_same_bits(shown, device.download(compact))
+
+
+@pytest.mark.parametrize("options", MAIN_RECIPES)
+def test_wrapping_and_reusing(device, options):
+    api, quant = device.api, Quant(**options)
+    first, second = device.put(normal(0, (5, 64), BF16)), device.put(normal(1, (5, 64), BF16))
+    wanted = device.download(api.quantize(second, quant).dequantize("bfloat16"))
+    q = api.quantize(first, quant)
+    data, scale, global_scale = q.data, q.scale, q.global_scale
+    assert api.quantize(second, quant, out=q) is q
+    wrapped = api.Quantized(data, scale, quant, global_scale=global_scale)
+    assert_same_bits(device.download(api.dequantize(wrapped, "bfloat16")), wanted)
+
+
+def test_delayed_scaling(device):
+    scale, amax, history = (device.put(np.zeros(shape, F32)) for shape in ((2,), (2,), (2, 3)))
+    scale[...] = 5
+    found = []
+    for size in (0, 448, 896, np.inf, 112, np.nan, 112, 56):
+        quant = Quant("tensor", scale=scale[:1], amax=amax[:1])
+        q = device.api.quantize(device.put(np.float32([[1e-9 * size, -size]])), quant)
+        before = float(scale[0])
+        device.api.update_scale(scale, amax, history, margin=1)
+        assert float(q.scale) == before
+        assert device.download(amax).tolist() == [0, 0]
+        found.append(float(scale[0]))
+    assert found == [5, 2, 4, 4, 4, 4, 4, 0.5]
+    assert device.download(history).tolist() == [[56, 112, 112], [0, 0, 0]]
+
+    amax[...] = 60000
+    device.api.update_scale(scale, amax, history, Quant("tensor", dtype="e5m2", pow2=True))
+    assert device.download(scale).tolist() == [2, 2]
