@@ -69,8 +69,14 @@ def _check_rowwise(device, q, y, experts, whole):
     if quant.recipe != "tensor":
         step = (quant.block or (1,))[0]
         masks = [mask[::step, None] for mask in np.split(live.ravel(), len(parts))]
+        # A grid with padding is cleared whole. In any other, dead rows' scales are left alone.
+        first = references[0].scales
+        laid_out = quant_oracle.lay_out(first, quant.scale_layout)
+        bytes_each = 1 if quant.scale_layout == "packed_ue8m0" else first.itemsize
+        padded = laid_out.nbytes > first.size * bytes_each
+        dead = np.full(first.itemsize, 0 if padded else POISON, np.uint8).view(first.dtype)
         _assert_scales(
-            device, q, [np.where(m, r.scales, 0) for m, r in zip(masks, references, strict=True)]
+            device, q, [np.where(m, r.scales, dead) for m, r in zip(masks, references, strict=True)]
         )
     values = np.concatenate([r.values for r in references]).reshape(y.shape)
     assert_same_bits(device.download(q.dequantize()), np.where(live[..., None], values, 0))

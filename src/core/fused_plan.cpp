@@ -52,10 +52,12 @@ size_t assign_workspace(FusedProblem& problem, std::byte* workspace) {
   ByteRange* clear = problem.clears;
   if (arena.used() > 0) *clear++ = {workspace, static_cast<int64_t>(arena.used())};
   for (Output& output : outputs) {
-    // Scales are a few percent of the data at most, so one with any gap is cleared whole.
-    for (const ScaleGrid& grid : {output.rowwise.scales, output.columnwise.scales}) {
-      if (grid.bytes > 0 && (grid.has_padding || rows.ragged())) *clear++ = {grid.data, grid.bytes};
-    }
+    // Scales are a few percent of the data at most, so a grid with padding is cleared whole. Along
+    // a column, what lies between experts counts as padding.
+    const ScaleGrid& by_row = output.rowwise.scales;
+    const ScaleGrid& by_column = output.columnwise.scales;
+    if (by_row.has_padding) *clear++ = {by_row.data, by_row.bytes};
+    if (by_column.has_padding || rows.ragged()) *clear++ = {by_column.data, by_column.bytes};
     if (output.dbias) arena.take(output.dbias_parts, size_t{rows.tiles} * problem.output_width);
   }
   if (!rows.ragged()) take_row_sums(problem, arena);

@@ -6,7 +6,7 @@
 namespace gatefuse {
 
 // Every back end can hold a row of this many values between finding its scale and using it.
-inline constexpr uint32_t kMinHeldValues = 24576;
+inline constexpr uint32_t kMinHeldValues = 20480;
 
 // One pass over the inputs: load, activate, store.
 struct Sweep {

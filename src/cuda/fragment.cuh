@@ -15,13 +15,13 @@ template <Dtype kDtype>
 struct Fixed {
   static constexpr bool kFixed = true;
   static constexpr int kMaxBytes = size_of(kDtype);
-  static GF_DEVICE Dtype dtype(Dtype /*given*/) { return kDtype; }
+  static GF_INLINE constexpr Dtype dtype(Dtype /*given*/) { return kDtype; }
 };
 
 struct Mixed {
   static constexpr bool kFixed = false;
   static constexpr int kMaxBytes = 4;
-  static GF_DEVICE Dtype dtype(Dtype given) { return given; }
+  static GF_INLINE constexpr Dtype dtype(Dtype given) { return given; }
 };
 
 // Loading is apart from unpacking, so that a thread has all its loads in flight before it waits.
@@ -77,6 +77,21 @@ class Fragment {
     ptx::store_global<2 * kCount>(address, fragment.words_);
   }
 
+  // For a fixed type: raises the magnitudes of a pair to those of this fragment's even and odd
+  // elements. 16-bit ones take an instruction for two.
+  GF_DEVICE void raise_magnitudes(Fragment<Type, 2>& pair) const {
+    GF_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (Type::kMaxBytes == 4) {
+        const uint32_t size = words_[i] & kMagnitudeBits;
+        pair.words_[i % 2] = pair.words_[i % 2] < size ? size : pair.words_[i % 2];
+      } else {
+        pair.words_[0] =
+            ptx::max_magnitude_x2<Type::dtype({}) == Dtype::kBF16>(pair.words_[0], words_[i]);
+      }
+    }
+  }
+
   // Leaves what a store and a load would.
   static GF_DEVICE void round(float* values, Dtype given) {
     Fragment fragment;
@@ -85,6 +100,9 @@ class Fragment {
   }
 
  private:
+  template <class, int>
+  friend class Fragment;
+
   static constexpr int kWords = ceil_div(kCount * Type::kMaxBytes, 4);
   // Aligned, so that a copy to or from shared memory is one instruction.
   alignas(kWords < 4 ? 4 * kWords : 16) uint32_t words_[kWords];

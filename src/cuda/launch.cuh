@@ -3,17 +3,28 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
+
 #include "cuda/ptx/dependency.cuh"
 
 #define GF_DEVICE __device__ __forceinline__
+
+#ifdef __CUDA_ARCH__
+#define GF_NO_UNROLLING _Pragma("unroll 1")
+#else
+#define GF_NO_UNROLLING
+#endif
 
 namespace gatefuse::cuda {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = ~0U;
 
-// The most dynamic shared memory that a kernel asks for; every card from sm_80 on has it.
-inline constexpr int kMaxSharedBytes = 96 << 10;
+GF_DEVICE uint32_t lane_id() { return threadIdx.x % kWarpSize; }
+
+// The most dynamic shared memory that a kernel asks for. With its static arrays, that stays within
+// the 99 KiB that every card from sm_80 on has.
+inline constexpr int kMaxSharedBytes = 88 << 10;
 
 // Every kernel calls this before it touches global memory. Releasing the next kernel only after the
 // wait keeps that one from running beside the one before this.

@@ -118,7 +118,9 @@ def test_empty_and_tiny(guarded, shape, options):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
-@pytest.mark.parametrize("width", [768, 14336, 24576, 24584, 49152, 49160, 65536, 65544])
+@pytest.mark.parametrize(
+    "width", [768, 14336, 20480, 20488, 32768, 32776, 40960, 40968, 65536, 65544]
+)
 def test_token_rows_up_to_and_past_what_can_be_held(guarded, width, dtype):
     check(guarded, uneven((3, width), dtype), dict(recipe="token"), orientations=[(True, False)])
 

@@ -35,11 +35,6 @@ GF_INLINE Real at_most(Real x, Real cap) {
   return GF_DEVICE_OR_HOST(ptx::min_nan(x, cap), x > cap ? cap : x);
 }
 
-// A NaN in either gives a NaN.
-GF_INLINE Real max_nan(Real a, Real b) {
-  return GF_DEVICE_OR_HOST(ptx::max_nan(a, b), a < b || is_nan(b) ? b : a);
-}
-
 // Leaves [0, 1] alone, and brings larger values and NaN into it.
 GF_INLINE Real saturate(Real x) { return GF_DEVICE_OR_HOST(__saturatef(x), x < 1 ? x : 1); }
 

@@ -17,7 +17,7 @@ def check_tensors(**tensors: Tensor | None) -> None:
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor.")
-        if tensor.layout != torch.strided or tensor.is_nested:
+        if not is_compiling() and (tensor.layout != torch.strided or tensor.is_nested):
             raise TypeError(f"{name} is sparse or nested; it must be an ordinary strided tensor.")
         # One meta tensor would send the call to the fake kernel, which computes nothing.
         first = first or (name, tensor.device)

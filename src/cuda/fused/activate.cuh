@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/fused/general_source.cuh"
+#include "cuda/fused/held.cuh"
 
 namespace gatefuse::cuda {
 
@@ -31,7 +32,7 @@ GF_DEVICE float recompute(const FusedProblem& problem, const Sweep& sweep, const
                           const Operands& in) {
   // A sweep by output meets each column of y twice; the gate's turn counts.
   const auto column_of = [&](int i) {
-    if constexpr (!Source::kByOutput) return site.column + i;
+    if constexpr (!Source::kGeneral) return site.column + i;
     int half = 0;
     const uint32_t column = sweep.source_column(problem, site.column + i, half);
     return half == kGateHalf && i < site.count ? column : kNoColumn;
@@ -41,7 +42,7 @@ GF_DEVICE float recompute(const FusedProblem& problem, const Sweep& sweep, const
   float sum = 0;
   GF_UNROLL
   for (int i = 0; i < kPiece; ++i) {
-    if (!Source::kByOutput || column_of(i) != kNoColumn) sum = fmaf(in.dy[i], y[i], sum);
+    if (!Source::kGeneral || column_of(i) != kNoColumn) sum = fmaf(in.dy[i], y[i], sum);
   }
   if (problem.y) {
     scale_row(problem, in.row_scale, y);
@@ -53,9 +54,11 @@ GF_DEVICE float recompute(const FusedProblem& problem, const Sweep& sweep, const
 template <class Source>
 GF_DEVICE void backward_piece(const FusedProblem& problem, const Sweep& sweep, const Site& site,
                               Operands& in, Results& out) {
-  if ((problem.y || problem.drow_scale) && !sweep.measure)
-    out.row_sum = recompute<Source>(problem, sweep, site, in);
-  scale_row(problem, in.row_scale, in.dy);
+  if constexpr (Source::kSides) {
+    if ((problem.y || problem.drow_scale) && !sweep.measure)
+      out.row_sum = recompute<Source>(problem, sweep, site, in);
+    scale_row(problem, in.row_scale, in.dy);
+  }
   math::visit_activation(problem.activation, [&]<class Definition>(Definition) {
     GF_UNROLL
     for (int i = 0; i < kPiece; ++i) {
@@ -65,7 +68,7 @@ GF_DEVICE void backward_piece(const FusedProblem& problem, const Sweep& sweep, c
       out.planes[kUpHalf][i] = gradients.dup;
     }
   });
-  if (!Source::kByOutput || !sweep.by_output) return;
+  if (!Source::kGeneral || !sweep.by_output) return;
   GF_UNROLL
   for (int i = 0; i < kPiece; ++i) {
     int half = 0;
@@ -74,39 +77,59 @@ GF_DEVICE void backward_piece(const FusedProblem& problem, const Sweep& sweep, c
   }
 }
 
-// Activates the piece that `source` has loaded, and meanwhile has it load the one at `next`.
 template <Direction kDirection, class Source>
-GF_DEVICE Results activate(const FusedProblem& problem, const Sweep& sweep, Source& source,
-                           const Site& site, const Site& next) {
-  Operands in;
-  if (site.count > 0) source.read(problem, sweep, site, in);
-  source.load(problem, next);
-  Results out;
-  out.row_sum = 0;
-  if (site.count > 0) {
-    if (!problem.gated) {
-      GF_UNROLL
-      for (float& up : in.x[kUpHalf]) up = 1;
-    }
-    if constexpr (kDirection == Direction::kForward) {
-      forward_piece(problem, in, out.planes[0]);
-      scale_row(problem, in.row_scale, out.planes[0]);
-    } else {
-      backward_piece<Source>(problem, sweep, site, in, out);
-    }
+GF_DEVICE void activate_piece(const FusedProblem& problem, const Sweep& sweep, const Site& site,
+                              Operands& in, Results& out) {
+  if constexpr (kDirection == Direction::kForward) {
+    forward_piece(problem, in, out.planes[0]);
+    if constexpr (Source::kSides) scale_row(problem, in.row_scale, out.planes[0]);
+  } else {
+    backward_piece<Source>(problem, sweep, site, in, out);
   }
   GF_UNROLL
   for (int plane = 0; plane < kMaxPlanes<kDirection>; ++plane) {
-    if (site.count < kPiece) {
+    if constexpr (Source::kGeneral) {
       GF_UNROLL
       for (int i = 0; i < kPiece; ++i)
         out.planes[plane][i] = i < site.count ? out.planes[plane][i] : 0;
     }
-    if (problem.quant || plane >= sweep.planes || site.count == 0) continue;
+    if (!Source::kSides || problem.quant || plane >= sweep.planes) continue;
     Source::store(problem, problem.outputs[plane].plain, site, out.planes[plane],
                   [&](int i) { return sweep.output_column(problem, plane, site.column + i); });
   }
-  return out;
+}
+
+// Takes `steps` steps of the walk, loading each piece while it works on the one before. Results to
+// be quantized go to `held`, from (row, column) on. Every lane calls observe(step, results).
+template <Direction kDirection, class Source, class Observer>
+GF_DEVICE void activate(const FusedProblem& problem, const Sweep& sweep, const Walk& walk,
+                        int steps, const Held<typename Source::HeldType>& held, uint32_t row,
+                        uint32_t column, Observer observe) {
+  Source source(problem, walk);
+  if (walk.live_steps > 0) source.load(problem);
+  GF_NO_UNROLLING
+  for (int step = 0; step < steps; ++step) {
+    const Site site = walk.at<!Source::kGeneral>(step, sweep.width);
+    Results out;
+    out.row_sum = 0;
+    if (site.count == 0) {
+      out = {};
+    } else {
+      Operands in;
+      source.read(problem, sweep, site, in);
+      if (step + 1 < walk.live_steps) source.load(problem);
+      activate_piece<kDirection, Source>(problem, sweep, site, in, out);
+    }
+    observe(step, out);
+    GF_UNROLL
+    for (int plane = 0; plane < kMaxPlanes<kDirection>; ++plane) {
+      if ((plane > 0 && plane >= sweep.planes) || (Source::kSides && !problem.quant)) break;
+      if constexpr (Source::kGeneral)
+        Fragment<Mixed, kPiece>::round(out.planes[plane], problem.round_to);
+      held.write_piece(plane, row + step * walk.row_step, column + step * walk.column_step,
+                       out.planes[plane]);
+    }
+  }
 }
 
 }  // namespace gatefuse::cuda

@@ -25,46 +25,38 @@ GF_DEVICE uint32_t e2m1_magnitude(float value) {
   return bits_of(fmaf(__saturatef(fmaf(size, 0.5f, -2)), kUnit, code));
 }
 
-// Fills kCount / 4 words, or half as many for FP4.
 template <int kCount>
-GF_DEVICE void encode_words(Dtype format, const float* values, float multiplier, uint32_t* words) {
-  float scaled[kCount];
+GF_DEVICE void encode_fp4(const float* values, float multiplier, uint32_t* words) {
   GF_UNROLL
-  for (int i = 0; i < kCount; ++i) scaled[i] = values[i] * multiplier;
-
-  const auto each_word = [&](auto encode_four) {
+  for (int first = 0; first < kCount; first += 8) {
+    uint32_t word = 0;
     GF_UNROLL
-    for (int word = 0; word < kCount / 4; ++word) words[word] = encode_four(scaled + 4 * word);
+    for (int i = first + 7; i >= first; --i) {
+      const float scaled = values[i] * multiplier;
+      word = __funnelshift_l(bits_of(scaled), word, 1) * 8 + e2m1_magnitude(scaled);
+    }
+    words[first / 8] = math::is_nan(multiplier) ? 0 : word;
+  }
+}
+
+template <int kCount>
+GF_DEVICE void encode_bytes(Dtype format, const float* values, float multiplier, uint32_t* words) {
+  const auto by_pairs = [&](auto encode_pair) {
+    GF_UNROLL
+    for (int i = 0; i < kCount; i += 4) {
+      words[i / 4] = encode_pair(values[i] * multiplier, values[i + 1] * multiplier) |
+                     encode_pair(values[i + 2] * multiplier, values[i + 3] * multiplier) << 16;
+    }
   };
   if (format == Dtype::kE4M3) {
-    each_word([](const float* x) {
-      return encode_fp8_pair<Dtype::kE4M3>(x[0], x[1]) | encode_fp8_pair<Dtype::kE4M3>(x[2], x[3])
-                                                             << 16;
-    });
+    by_pairs([](float low, float high) { return encode_fp8_pair<Dtype::kE4M3>(low, high); });
   } else if (format == Dtype::kE5M2) {
-    each_word([](const float* x) {
-      return encode_fp8_pair<Dtype::kE5M2>(x[0], x[1]) | encode_fp8_pair<Dtype::kE5M2>(x[2], x[3])
-                                                             << 16;
-    });
-  } else if (format == Dtype::kInt8) {
-    // int8 scales are always found from the data, so nothing exceeds 127. A NaN gives zero.
-    each_word([](const float* x) {
-      uint32_t word = 0;
-      GF_UNROLL
-      for (int i = 0; i < 4; ++i)
-        word |= static_cast<uint32_t>(__float2int_rn(x[i]) & 0xFF) << 8 * i;
-      return word;
-    });
+    by_pairs([](float low, float high) { return encode_fp8_pair<Dtype::kE5M2>(low, high); });
   } else {
-    GF_UNROLL
-    for (int first = 0; first < kCount; first += 8) {
-      uint32_t word = 0;
-      GF_UNROLL
-      for (int i = first + 7; i >= first; --i) {
-        word = __funnelshift_l(bits_of(scaled[i]), word, 1) * 8 + e2m1_magnitude(scaled[i]);
-      }
-      words[first / 8] = math::is_nan(multiplier) ? 0 : word;
-    }
+    // int8 scales are always found from the data, so nothing exceeds 127. A NaN gives zero.
+    by_pairs([](float low, float high) {
+      return (__float2int_rn(low) & 0xFFU) | (__float2int_rn(high) & 0xFFU) << 8;
+    });
   }
 }
 

@@ -11,14 +11,19 @@ inline constexpr uint32_t kNoColumn = ~0U;
 template <Direction kDirection>
 class GeneralSource {
  public:
-  using Held = Fixed<Dtype::kF32>;
-  static constexpr bool kByOutput = kDirection == Direction::kBackward;
+  using HeldType = Fixed<Dtype::kF32>;
+  static constexpr bool kGeneral = true;
+  static constexpr bool kSides = true;
+  static constexpr int kRowBlocks = kDirection == Direction::kForward ? 2 : 1;
+  static constexpr int kTileBlocks = kRowBlocks;
 
-  GF_DEVICE void load(const FusedProblem& /*problem*/, const Site& /*site*/) {}
-  static GF_DEVICE void prefetch(const FusedProblem& /*problem*/, const Site& /*site*/) {}
+  GF_DEVICE GeneralSource(const FusedProblem& /*problem*/, const Walk& /*walk*/) {}
+  GF_DEVICE void load(const FusedProblem& /*problem*/) {}
 
   GF_DEVICE void read(const FusedProblem& problem, const Sweep& sweep, const Site& site,
                       Operands& operands) const {
+    GF_UNROLL
+    for (float& up : operands.x[kUpHalf]) up = 1;  // and so it stays, if ungated
     // Dead columns repeat the last live one, so that no load needs a guard.
     uint32_t y_columns[kPiece];
     uint32_t columns[2][kPiece];
@@ -56,10 +61,6 @@ class GeneralSource {
     }
     const Matrix& scale = problem.row_scale;
     if (scale) operands.row_scale = load_float(problem.row_of(scale, site.row), scale.dtype);
-  }
-
-  static GF_DEVICE void round(const FusedProblem& problem, float* values) {
-    Fragment<Mixed, kPiece>::round(values, problem.round_to);
   }
 
   // Stores values[i] in the column column_of(i), unless that is kNoColumn.

@@ -1,87 +1,31 @@
-// The quantizing store stage. It sees only lines, so it serves rows and columns alike: each thread
-// has kCount adjacent values of one line, and neighbouring lanes have those that follow.
+// The quantizing store stage. It sees only lines, so it serves rows and columns alike.
+//
+// A warp takes a few turns, and in each every lane has one run of a line, its neighbours the runs
+// that follow. A `Runs` type says where they are:
+//   turns()               how many
+//   place(turn, lane)     where a run goes; from turn to turn, addresses are evenly spaced and
+//                         counts never grow
+//   for_each_amax(f)      calls f(turn, largest magnitude) on this lane's runs
+//   for_each_values(f)    calls f(turn, values)
+// Scales are worked out between those two loops, by one lane each: if every lane of a group did it,
+// that would take as many instructions as all the rest.
 #pragma once
 
+#include <type_traits>
+
+#include "cuda/fused/amax.cuh"
 #include "cuda/fused/encode.cuh"
+#include "cuda/fused/held.cuh"
 
 namespace gatefuse::cuda {
+
+inline constexpr int kMostTurns = 4;  // wherever a line has several scales
 
 struct Place {
   uint32_t expert;
   uint32_t line;
   uint32_t position;  // along the line
   int count;          // of values to store
-  bool writes_scale;
-};
-
-template <int kCount>
-GF_DEVICE Amax amax_of(const float* values) {
-  float largest = fabsf(values[0]);
-  GF_UNROLL
-  for (int i = 1; i < kCount; ++i) largest = math::max_nan(largest, fabsf(values[i]));
-  return bits_of(largest);
-}
-
-// Across each run of `lanes` lanes, a power of two up to kMostLanes. The whole warp must call it.
-template <int kMostLanes>
-GF_DEVICE Amax largest_across(Amax amax, int lanes) {
-  GF_UNROLL
-  for (int distance = 1; distance < kMostLanes; distance *= 2) {
-    if (distance < lanes) amax = larger(amax, __shfl_xor_sync(kAllLanes, amax, distance));
-  }
-  return amax;
-}
-
-// The same for runs that may be several warps. The whole block must call it, once for each plane.
-GF_DEVICE Amax largest_in_block(Amax amax, int lanes, int plane) {
-  amax = largest_across<kWarpSize>(amax, lanes);
-  if (lanes <= kWarpSize) return amax;
-  __shared__ Amax warp_amaxes[2][kFusedThreads / kWarpSize];
-  if (threadIdx.x % kWarpSize == 0) warp_amaxes[plane][threadIdx.x / kWarpSize] = amax;
-  __syncthreads();
-  const uint32_t warps = lanes / kWarpSize;
-  const uint32_t first = threadIdx.x / kWarpSize & ~(warps - 1);
-  return __reduce_max_sync(kAllLanes, warp_amaxes[plane][first + (threadIdx.x & (warps - 1))]);
-}
-
-template <int kCount>
-GF_DEVICE Amax group_amax(const Quant& quant, Amax own) {
-  return largest_across<kTile / kCount>(own,
-                                        quant.has_groups() ? (1 << quant.group_shift) / kCount : 1);
-}
-
-// Signed, so that a negative number in the caller's amax counts as less than any magnitude.
-GF_DEVICE void raise(Amax* target, Amax amax) {
-  atomicMax(reinterpret_cast<int*>(target), static_cast<int>(amax));
-}
-
-// Raises one amax for the whole tensor. An early, possibly stale look at it spares nearly every
-// warp the atomic, for which they would all queue.
-class TensorAmax {
- public:
-  GF_DEVICE void open(const Output& output, const Sweep& sweep) {
-    const Amax* const target = target_of(output, sweep);
-    seen_ = target != nullptr ? static_cast<int>(*target) : INT32_MAX;
-  }
-
-  GF_DEVICE Amax own() const { return own_; }
-  GF_DEVICE void add(Amax amax) { own_ = larger(own_, amax); }
-
-  // The whole warp must call it.
-  GF_DEVICE void close(const Output& output, const Sweep& sweep) const {
-    Amax* const target = target_of(output, sweep);
-    if (target == nullptr) return;
-    const Amax amax = __reduce_max_sync(kAllLanes, own_);
-    if (threadIdx.x % kWarpSize == 0 && static_cast<int>(amax) > seen_) raise(target, amax);
-  }
-
- private:
-  static GF_DEVICE Amax* target_of(const Output& output, const Sweep& sweep) {
-    return sweep.measure ? output.measured : output.amax;
-  }
-
-  Amax own_ = 0;
-  int seen_ = 0;
 };
 
 // One thread of the grid writes the scale out, even if no row is live.
@@ -94,40 +38,113 @@ GF_DEVICE GlobalScale open_global_scale(const FusedProblem& problem, const Sweep
   return global;
 }
 
-template <int kBytes>
+// A word for each of this warp's runs: first its largest magnitude, then its multiplier.
+GF_DEVICE uint32_t* run_table() {
+  __shared__ uint32_t tables[kFusedThreads / kWarpSize][kMostTurns * kWarpSize];
+  return tables[threadIdx.x / kWarpSize];
+}
+
+template <int kBytes, bool kWhole>
 GF_DEVICE void store_bytes(std::byte* address, const uint32_t* words, int count) {
   const auto misalignment = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(address));
-  if (count == kBytes && misalignment % kBytes == 0)
+  if (kWhole || (count == kBytes && misalignment % kBytes == 0))
     return ptx::store_global<kBytes>(address, words);
   GF_UNROLL
   for (int first = 0; first < kBytes; first += 4) {
+    uint32_t word = words[first / 4];
     if (first + 4 <= count && misalignment % 4 == 0) {
-      ptx::store_global<4>(address + first, words + first / 4);
+      ptx::store_global<4>(address + first, &word);
       continue;
     }
-    for (int i = first; i < min_of(count, first + 4); ++i) {
-      address[i] = static_cast<std::byte>(words[first / 4] >> 8 * (i - first));
-    }
+    GF_NO_UNROLLING
+    for (int i = first; i < min_of(count, first + 4); ++i, word >>= 8)
+      address[i] = static_cast<std::byte>(word);
   }
 }
 
-template <int kCount>
-GF_DEVICE void store_scaled(const Quant& quant, const Lines& lines, const Place& place,
-                            const float* values, Scale scale) {
-  if (place.count == 0) return;
-  if (place.writes_scale && quant.recipe != Recipe::kTensor) {
+// Stores cast(value * multiplier_of(turn)).
+template <class Runs, class MultiplierOf>
+GF_DEVICE void store_runs(Dtype format, const Lines& lines, const Runs& runs,
+                          MultiplierOf multiplier_of) {
+  const auto address_of = [&](uint32_t turn) {
+    const Place place = runs.place(turn, lane_id());
+    return lines.address(format, place.expert, place.line, place.position);
+  };
+  std::byte* first = address_of(0);
+  int64_t stride = address_of(Runs::kTurnsAtOnce) - first;
+  ptx::materialize(first);
+  ptx::materialize(stride);
+  const auto store_all = [&](auto whole) {
+    runs.for_each_values([&](uint32_t turn, const float* values) {
+      const int count = whole ? kRun : runs.place(turn, lane_id()).count;
+      if (count == 0) return;
+      // Turns that are taken at once are neighbouring lines.
+      std::byte* const address = first + turn / Runs::kTurnsAtOnce * stride +
+                                 turn % Runs::kTurnsAtOnce * lines.line_stride;
+      uint32_t words[kRun / 4];
+      if (format == Dtype::kE2M1) {
+        encode_fp4<kRun>(values, multiplier_of(turn), words);
+        store_bytes<kRun / 2, whole>(address, words, bytes_of(Dtype::kE2M1, count));
+      } else {
+        encode_bytes<kRun>(format, values, multiplier_of(turn), words);
+        store_bytes<kRun, whole>(address, words, count);
+      }
+    });
+  };
+  // Nearly every thread has only full, aligned runs, and gets a loop that does not ask each time.
+  const auto misalignment =
+      static_cast<uint32_t>(reinterpret_cast<uintptr_t>(first) | stride | lines.line_stride);
+  if (runs.place(runs.turns() - 1, lane_id()).count == kRun &&
+      (misalignment & (bytes_of(format, kRun) - 1)) == 0) {
+    store_all(std::true_type{});
+  } else {
+    store_all(std::false_type{});
+  }
+}
+
+// Fills the run table with multipliers, for groups of 2^lane_shift runs. finish(place, amax)
+// returns that of the group which starts at a live place. The whole warp must call it.
+template <class Runs, class Finish>
+GF_DEVICE void find_multipliers(const Runs& runs, int lane_shift, TensorAmax& tensor,
+                                Finish finish) {
+  uint32_t* const table = run_table();
+  __syncwarp();
+  runs.for_each_amax([&](uint32_t turn, Amax amax) { table[turn * kWarpSize + lane_id()] = amax; });
+  __syncwarp();
+  GF_NO_UNROLLING
+  for (uint32_t first = lane_id() << lane_shift; first < runs.turns() * kWarpSize;
+       first += kWarpSize << lane_shift) {
+    Amax amax = table[first];
+    GF_NO_UNROLLING
+    for (int i = 1; i < 1 << lane_shift; ++i) amax = larger(amax, table[first + i]);
+    tensor.add(amax);
+    const Place place = runs.place(first / kWarpSize, first % kWarpSize);
+    if (place.count > 0) table[first] = bits_of(finish(place, amax));
+  }
+  __syncwarp();
+}
+
+GF_DEVICE float found_multiplier(uint32_t turn, int lane_shift) {
+  return float_of(run_table()[turn * kWarpSize + (lane_id() >> lane_shift << lane_shift)]);
+}
+
+// The runs in one group of scales, as a power of two, up to a tile's side.
+GF_DEVICE int group_lane_shift(const Quant& quant) { return min_of<int>(quant.group_shift, 7) - 4; }
+
+GF_DEVICE float settle_scale(const Quant& quant, const Lines& lines, const Place& place, Amax amax,
+                             GlobalScale global, bool stores) {
+  const Scale scale = scale_for(quant, amax, global);
+  if (stores)
     store_scale(quant, lines.scales.address(quant, place.expert, place.line, place.position),
                 scale.stored);
-  }
-  uint32_t words[kCount / 4];
-  encode_words<kCount>(quant.format, values, scale.multiplier, words);
-  if (quant.format == Dtype::kE2M1) {
-    store_bytes<kCount / 2>(lines.address(Dtype::kE2M1, place.expert, place.line, place.position),
-                            words, bytes_of(Dtype::kE2M1, place.count));
-  } else {
-    store_bytes<kCount>(lines.address(Dtype::kE4M3, place.expert, place.line, place.position),
-                        words, place.count);
-  }
+  return scale.multiplier;
+}
+
+template <class Runs>
+GF_DEVICE Amax amax_of(const Runs& runs) {
+  Amax result = 0;
+  runs.for_each_amax([&](uint32_t /*turn*/, Amax amax) { result = larger(result, amax); });
+  return result;
 }
 
 }  // namespace gatefuse::cuda

@@ -5,6 +5,13 @@
 #include "cuda/fragment.cuh"
 #include "gatefuse/math/scalar.hpp"
 
+#ifndef GF_BLOCKS
+#define GF_BLOCKS 5
+#endif
+#ifndef GF_TB
+#define GF_TB 4
+#endif
+
 namespace gatefuse::cuda {
 
 inline constexpr int kFusedThreads = 256;
@@ -14,6 +21,24 @@ inline constexpr int kPiece = 8;
 
 template <Direction kDirection>
 inline constexpr int kMaxPlanes = kDirection == Direction::kForward ? 1 : 2;
+
+// The pieces that one thread takes, a step apart. The live ones come first.
+struct Walk {
+  Site first;
+  uint32_t row_step;
+  uint32_t column_step;
+  int live_steps;
+
+  // With kWhole, a piece is either all live or all dead.
+  template <bool kWhole>
+  GF_DEVICE Site at(int step, uint32_t width) const {
+    const uint32_t rows = step * row_step;
+    const uint32_t column = first.column + step * column_step;
+    const int count = kWhole ? kPiece : count_within(column, width, kPiece);
+    return {first.expert,          first.row + rows, first.line + rows,
+            first.position + rows, column,           step < live_steps ? count : 0};
+  }
+};
 
 // With biases added and scales applied.
 struct Operands {

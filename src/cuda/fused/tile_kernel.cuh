@@ -11,8 +11,7 @@
 #pragma once
 
 #include "cuda/fused/activate.cuh"
-#include "cuda/fused/held_tile.cuh"
-#include "cuda/fused/quantize.cuh"
+#include "cuda/fused/tile_runs.cuh"
 
 namespace gatefuse::cuda {
 
@@ -44,31 +43,21 @@ class TileWork {
     constexpr int kLanes = kTile / kPiece;
     constexpr int kRowsPerStep = kFusedThreads / kLanes;
     const uint32_t column = threadIdx.x % kLanes * kPiece;
-    Source source;
-    source.load(problem_, site_at(threadIdx.x / kLanes, column));
-#ifndef GF_NO_PREFETCH
-    // One 128-byte line of each input for each thread has the whole tile on its way.
-    Source::prefetch(problem_, site_at(threadIdx.x / 2, threadIdx.x % 2 * (kTile / 2)));
-#endif
-
+    const uint32_t row = threadIdx.x / kLanes;
+    Walk walk{problem_.rows.site(tile_, row, first_column() + column, sweep_.width, kPiece),
+              kRowsPerStep, 0};
+    walk.live_steps = walk.first.count > 0 ? ceil_div<uint32_t>(tile_.live - row, kRowsPerStep) : 0;
     float sums[kPlanes][kPiece] = {};
-    for (uint32_t row = threadIdx.x / kLanes; row < kTile; row += kRowsPerStep) {
-      Results results = activate<kDirection>(problem_, sweep_, source, site_at(row, column),
-                                             site_at(row + kRowsPerStep, column));
-      if (kDirection == Direction::kBackward && summing()) {
-        GF_UNROLL
-        for (int i = 0; i < kPlanes * kPiece; ++i)
-          sums[i / kPiece][i % kPiece] += results.planes[i / kPiece][i % kPiece];
-        store_row_sum(row, results.row_sum);
-      }
-      GF_UNROLL
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        if (plane >= sweep_.planes || !problem_.quant) break;
-        if constexpr (Held::kWide) Source::round(problem_, results.planes[plane]);
-        Held(plane).write_piece(row, column, results.planes[plane]);
-      }
-    }
-    if (kDirection == Direction::kBackward && summing()) hold_column_sums(sums, column);
+    activate<kDirection, Source>(problem_, sweep_, walk, kTile / kRowsPerStep, held_, row, column,
+                                 [&](int step, const Results& results) {
+                                   if (!summing()) return;
+                                   GF_UNROLL
+                                   for (int i = 0; i < kPlanes * kPiece; ++i)
+                                     sums[i / kPiece][i % kPiece] +=
+                                         results.planes[i / kPiece][i % kPiece];
+                                   store_row_sum(row + step * kRowsPerStep, results.row_sum);
+                                 });
+    if (summing()) hold_column_sums(sums, column);
   }
 
   GF_DEVICE void store_column_sums() const {
@@ -86,33 +75,27 @@ class TileWork {
   }
 
   GF_DEVICE void quantize(int plane) const {
+    const TilePlane<typename Source::HeldType> area{problem_, sweep_, tile_, first_column(), plane};
+    const TileRows<typename Source::HeldType> rows{area};
     const Output& output = sweep_.output_of(problem_, plane);
-    Scales scales{open_global_scale(problem_, sweep_, plane)};
-    scales.tensor.open(output, sweep_);
-    if (problem_.quant.square()) scales.square = tile_amax(plane);
-    if (output.rowwise) quantize_rows(plane, output.rowwise, scales);
-    if (output.columnwise) quantize_columns(plane, output.columnwise, scales);
-    scales.tensor.close(output, sweep_);
+    const GlobalScale global = open_global_scale(problem_, sweep_, plane);
+    const Amax square =
+        problem_.quant.square() ? largest_across(amax_of(rows), kFusedThreads, plane) : 0;
+    TensorAmax tensor(output, sweep_);
+    if (output.rowwise) quantize_lines(rows, output.rowwise, global, square, tensor);
+    if (output.columnwise)
+      quantize_lines(TileColumns<typename Source::HeldType>{area}, output.columnwise, global,
+                     square, tensor);
+    tensor.close();
   }
 
  private:
-  using Held = HeldTile<typename Source::Held>;
   static constexpr int kPlanes = kMaxPlanes<kDirection>;
-  static constexpr int kLineLanes = kTile / kRun;
-  static constexpr int kLinesPerStep = kFusedThreads / kLineLanes;
-
-  struct Scales {
-    GlobalScale global;
-    TensorAmax tensor;
-    Amax square = 0;
-  };
 
   GF_DEVICE uint32_t first_column() const { return column_tile_ * kTile; }
-  GF_DEVICE bool summing() const { return problem_.has_sums() && !sweep_.measure; }
-  static GF_DEVICE uint32_t run_start() { return threadIdx.x % kLineLanes * kRun; }
-
-  GF_DEVICE Site site_at(uint32_t row, uint32_t column, int most = kPiece) const {
-    return problem_.rows.site(tile_, row, first_column() + column, sweep_.width, most);
+  GF_DEVICE bool summing() const {
+    return kDirection == Direction::kBackward && Source::kSides && problem_.has_sums() &&
+           !sweep_.measure;
   }
 
   GF_DEVICE void store_row_sum(uint32_t row, float sum) const {
@@ -136,69 +119,36 @@ class TileWork {
     }
   }
 
-  GF_DEVICE Amax tile_amax(int plane) const {
-    Amax amax = 0;
-    for (uint32_t row = threadIdx.x / kLineLanes; row < kTile; row += kLinesPerStep) {
-      float values[kRun];
-      Held(plane).read_row(row, run_start(), values);
-      amax = larger(amax, amax_of<kRun>(values));
-    }
-    return largest_in_block(amax, kFusedThreads, plane);
-  }
-
-  // `slot` is the line's among those measured. The whole warp must call it.
-  GF_DEVICE void quantize_run(const Lines& lines, const Place& place, size_t slot,
-                              const float* values, Scales& scales) const {
+  template <class Runs>
+  GF_DEVICE void quantize_lines(const Runs& runs, const Lines& lines, GlobalScale global,
+                                Amax square, TensorAmax& tensor) const {
     const Quant& quant = problem_.quant;
-    Amax amax = amax_of<kRun>(values);
-    scales.tensor.add(amax);
-    if (sweep_.measure) {
-      amax = largest_across<kLineLanes>(amax, kLineLanes);
-      if (run_start() == 0 && place.count > 0) raise(lines.measured + slot, amax);
-      return;
+    const bool one_scale = quant.recipe == Recipe::kTensor;
+    const int lane_shift = group_lane_shift(quant);
+    if (!one_scale) {
+      find_multipliers(runs, lane_shift, tensor, [&](const Place& place, Amax amax) {
+        bool stores = quant.opens_scale(place.line, place.position);
+        if (quant.square()) amax = square;
+        if (quant.recipe == Recipe::kToken) {
+          Amax* const measured = lines.measured + runs.slot(place);
+          if (sweep_.measure) return raise(measured, amax), 0.0f;
+          amax = *measured;
+          stores = runs.opens_line(place);
+        }
+        return settle_scale(quant, lines, place, amax, global, stores);
+      });
+    } else if (tensor.wanted() && (Runs::kTurnsAtOnce == 1 || !problem_.outputs[0].rowwise)) {
+      tensor.add(amax_of(runs));  // one orientation is enough
     }
-    amax = quant.square() ? scales.square : group_amax<kRun>(quant, amax);
-    if (place.count == 0) return;
-    if (quant.recipe == Recipe::kToken) amax = lines.measured[slot];
-    store_scaled<kRun>(quant, lines, place, values, scale_for(quant, amax, scales.global));
-  }
-
-  GF_DEVICE void quantize_rows(int plane, const Lines& lines, Scales& scales) const {
-    const uint32_t position = sweep_.output_column(problem_, plane, first_column() + run_start());
-    for (uint32_t row = threadIdx.x / kLineLanes; row < kTile; row += kLinesPerStep) {
-      const Site site = site_at(row, run_start(), kRun);
-      float values[kRun];
-      Held(plane).read_row(row, run_start(), values);
-      const Place place{site.expert, site.line, position, site.count,
-                        problem_.quant.opens_scale(site.line, position)};
-      quantize_run(lines, place, site.row, values, scales);
-    }
-  }
-
-  GF_DEVICE void quantize_columns(int plane, const Lines& lines, Scales& scales) const {
-    const Quant& quant = problem_.quant;
-    const uint32_t position = tile_.position + run_start();
-    const int count = count_within(position, problem_.rows.positions(), kRun);
-    for (uint32_t column = threadIdx.x / kLineLanes * 2; column < kTile;
-         column += 2 * kLinesPerStep) {
-      const auto pair = Held(plane).read_columns(run_start(), column);
-      GF_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        float values[kRun];
-        pair.unpack(i, values);
-        const uint32_t line = sweep_.output_column(problem_, plane, first_column() + column + i);
-        const bool opens = quant.has_groups() ? quant.opens_scale(line, position)
-                                              : tile_.opens_expert && run_start() == 0;
-        const Place place{tile_.expert, line, position,
-                          first_column() + column + i < sweep_.width ? count : 0, opens};
-        quantize_run(lines, place, size_t{tile_.expert} * problem_.output_width + line, values,
-                     scales);
-      }
-    }
+    if (sweep_.measure) return;
+    store_runs(quant.format, lines, runs, [&](uint32_t turn) {
+      return one_scale ? global.inverse : found_multiplier(turn, lane_shift);
+    });
   }
 
   const FusedProblem& problem_;
   const Sweep& sweep_;
+  Held<typename Source::HeldType> held_{kTile, kTile};
   float* column_sums_;  // [plane, warp, column]
   RowTile tile_;
   uint32_t row_tile_;
@@ -206,7 +156,7 @@ class TileWork {
 };
 
 template <Direction kDirection, class Source>
-__global__ void __launch_bounds__(kFusedThreads)
+__global__ void __launch_bounds__(kFusedThreads, Source::kTileBlocks)
     tile_kernel(const __grid_constant__ TileArguments arguments) {
   const FusedProblem& problem = arguments.problem;
   uint32_t row_tile = blockIdx.x;
@@ -223,8 +173,11 @@ __global__ void __launch_bounds__(kFusedThreads)
   work.activate_rows();
   __syncthreads();
   if constexpr (kDirection == Direction::kBackward) work.store_column_sums();
-  for (int plane = 0; plane < arguments.sweep.planes && problem.quant; ++plane)
+  if (!problem.quant) return;
+  for (int plane = 0; plane < (kDirection == Direction::kForward ? 1 : arguments.sweep.planes);
+       ++plane) {
     work.quantize(plane);
+  }
 }
 
 }  // namespace gatefuse::cuda

@@ -5,11 +5,18 @@
 
 namespace gatefuse::cuda {
 
-template <Direction kDirection, Dtype kDtype>
+// Without kSides it only feeds a quantizer: no biases, row scales, sums or plain outputs. That
+// takes a third fewer instructions and registers, which is the margin that keeps memory busy.
+template <Direction kDirection, Dtype kDtype, bool kWithSides>
 class VectorSource {
  public:
-  using Held = Fixed<kDtype>;  // the type that holds a rounded result exactly
-  static constexpr bool kByOutput = false;
+  using HeldType = Fixed<kDtype>;  // the type that holds a rounded result exactly
+  static constexpr bool kGeneral = false;
+  static constexpr bool kSides = kWithSides;
+  // The blocks that should share a multiprocessor, which caps a kernel's registers.
+  static constexpr bool kForward = kDirection == Direction::kForward;
+  static constexpr int kRowBlocks = kSides ? (kForward ? 3 : 2) : (kForward ? GF_BLOCKS : 4);
+  static constexpr int kTileBlocks = kSides ? (kForward ? 3 : 2) : (kForward ? GF_TB : 3);
 
   static bool fits(const FusedProblem& problem) {
     const auto aligned = [](const std::byte* data, int64_t stride, int bytes) {
@@ -29,25 +36,37 @@ class VectorSource {
           !(bias.column_stride == bytes && aligned(bias.data, bias.expert_stride, 4 * bytes)))
         return false;
     }
-    return problem.row_dims == 1 && problem.round_to == kDtype &&
-           problem.columns.block.value() % kPiece == 0 && planes_are_separable(problem);
+    const bool sides = !problem.quant || problem.bias[0] || problem.bias[1] || problem.row_scale ||
+                       problem.y || problem.has_sums();
+    // A step along a row is a multiple of 128 columns, and must move each address equally far.
+    const uint32_t block = problem.columns.block.value();
+    const bool even_steps = block == problem.columns.count || kTile % block == 0;
+    return sides == kSides && problem.row_dims == 1 && problem.round_to == kDtype &&
+           block % kPiece == 0 && even_steps && planes_are_separable(problem);
   }
 
-  // Starts the loads, which `read` waits for.
-  GF_DEVICE void load(const FusedProblem& problem, const Site& site) {
-    if (site.count == 0) return;
-    x_[kGateHalf].load(address(problem, kGateHalf, site), kDtype);
-    if (problem.gated) x_[kUpHalf].load(address(problem, kUpHalf, site), kDtype);
-    if constexpr (kDirection == Direction::kBackward)
-      dy_.load(address(problem.dy, site.row, site.column), kDtype);
+  GF_DEVICE VectorSource(const FusedProblem& problem, const Walk& walk) {
+    const Site& site = walk.first;
+    const uint32_t packed_step = walk.column_step
+                                 << (problem.columns.block.value() < problem.columns.count ? 1 : 0);
+    GF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Input& x = problem.x[half];
+      x_cursors_[half] = {address(x, site.row, problem.columns.of(half, site.column)),
+                          offset(x, walk.row_step, packed_step)};
+    }
+    dy_cursor_ = {address(problem.dy, site.row, site.column),
+                  offset(problem.dy, walk.row_step, walk.column_step)};
+    for (Cursor& cursor : x_cursors_) ptx::materialize(cursor.step_bytes);
+    constexpr float kOnes[kPiece] = {1, 1, 1, 1, 1, 1, 1, 1};
+    x_[kUpHalf].pack(kOnes, kDtype);  // and so it stays, if ungated
   }
 
-  static GF_DEVICE void prefetch(const FusedProblem& problem, const Site& site) {
-    if (site.count == 0) return;
-    ptx::prefetch_to_l2(address(problem, kGateHalf, site));
-    if (problem.gated) ptx::prefetch_to_l2(address(problem, kUpHalf, site));
-    if constexpr (kDirection == Direction::kBackward)
-      ptx::prefetch_to_l2(address(problem.dy, site.row, site.column));
+  // Starts the loads of the next piece, which `read` waits for.
+  GF_DEVICE void load(const FusedProblem& problem) {
+    x_[kGateHalf].load(x_cursors_[kGateHalf].next(), kDtype);
+    if (problem.gated) x_[kUpHalf].load(x_cursors_[kUpHalf].next(), kDtype);
+    if constexpr (kDirection == Direction::kBackward) dy_.load(dy_cursor_.next(), kDtype);
   }
 
   GF_DEVICE void read(const FusedProblem& problem, const Sweep& /*sweep*/, const Site& site,
@@ -55,6 +74,7 @@ class VectorSource {
     x_[kGateHalf].unpack(operands.x[kGateHalf], kDtype);
     x_[kUpHalf].unpack(operands.x[kUpHalf], kDtype);
     if constexpr (kDirection == Direction::kBackward) dy_.unpack(operands.dy, kDtype);
+    if constexpr (!kSides) return;
     GF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Bias& bias = problem.bias[half];
@@ -66,10 +86,6 @@ class VectorSource {
       operands.row_scale = load_float(scale.data + site.row * scale.row_strides[0], scale.dtype);
   }
 
-  static GF_DEVICE void round(const FusedProblem& /*problem*/, float* values) {
-    Piece::round(values, kDtype);
-  }
-
   // Stores values[i] in the column column_of(i).
   template <class ColumnOf>
   static GF_DEVICE void store(const FusedProblem& /*problem*/, const Matrix& matrix,
@@ -78,14 +94,25 @@ class VectorSource {
   }
 
  private:
-  using Piece = Fragment<Held, kPiece>;
+  using Piece = Fragment<HeldType, kPiece>;
 
-  static GF_DEVICE std::byte* address(const Matrix& matrix, uint32_t row, uint32_t column) {
-    return matrix.data + row * matrix.row_strides[0] + column * 2;
+  struct Cursor {
+    const std::byte* address;
+    int64_t step_bytes;
+
+    GF_DEVICE const std::byte* next() {
+      const std::byte* const current = address;
+      address += step_bytes;
+      return current;
+    }
+  };
+
+  static GF_DEVICE int64_t offset(const Matrix& matrix, uint32_t rows, uint32_t columns) {
+    return rows * matrix.row_strides[0] + columns * 2;
   }
 
-  static GF_DEVICE std::byte* address(const FusedProblem& problem, int half, const Site& site) {
-    return address(problem.x[half], site.row, problem.columns.of(half, site.column));
+  static GF_DEVICE std::byte* address(const Matrix& matrix, uint32_t row, uint32_t column) {
+    return matrix.data + offset(matrix, row, column);
   }
 
   static GF_DEVICE void add_bias(const Bias& bias, uint32_t expert, uint32_t column,
@@ -101,6 +128,8 @@ class VectorSource {
     }
   }
 
+  Cursor x_cursors_[2];
+  Cursor dy_cursor_;
   Piece x_[2];
   Piece dy_;
 };

@@ -1,4 +1,4 @@
-// Conversions between FP32 and pairs of narrower floats. All round to nearest, ties to even.
+// Instructions on pairs of narrow floats. Conversions round to nearest, ties to even.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,22 @@ __device__ __forceinline__ void from_f16x2(uint32_t pair, float& low, float& hig
   asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
       : "=f"(low), "=f"(high)
       : "r"(pair));
+}
+
+// The larger magnitude in each half, with any sign. A NaN wins.
+template <bool kBf16>
+__device__ __forceinline__ uint32_t max_magnitude_x2(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+  uint32_t result;
+  if constexpr (kBf16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+#else
+  return __vmaxu2(a & 0x7FFF7FFF, b & 0x7FFF7FFF);
+#endif
 }
 
 // These two saturate, fill the low 16 bits, and need sm_89.

@@ -7,20 +7,15 @@
 
 namespace gatefuse::ptx {
 
-// Has the address computed here. Otherwise the compiler repeats the work inside each guarded
-// access.
+// Has a 64-bit value computed here. Otherwise the compiler repeats the work at each guarded use.
 template <class T>
-__device__ __forceinline__ void materialize(T*& address) {
-  asm volatile("" : "+l"(address));
+__device__ __forceinline__ void materialize(T& value) {
+  asm volatile("" : "+l"(value));
 }
 
 __device__ __forceinline__ std::byte* dynamic_shared_memory() {
   extern __shared__ uint4 memory[];
   return reinterpret_cast<std::byte*>(memory);
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // `address` is a multiple of kBytes. Fewer than four bytes go to the low end of words[0].

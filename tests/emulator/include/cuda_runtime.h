@@ -39,6 +39,7 @@ uint32_t shuffle(uint32_t value, unsigned source_lane);
 
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+inline void __syncwarp() { emulator::shuffle(0, 0); }
 inline void __syncthreads() { emulator::sync_block(); }
 
 template <class T>
@@ -120,7 +121,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   const dim3 blocks = config->gridDim;
   const unsigned threads = config->blockDim.x;
   if (blocks.x - 1 >= INT32_MAX || blocks.y - 1 >= 65535 || blocks.z - 1 >= 65535 ||
-      threads - 1 >= 1024 || threads % 32 != 0 || config->dynamicSmemBytes > (96 << 10)) {
+      threads - 1 >= 1024 || threads % 32 != 0 || config->dynamicSmemBytes > (88 << 10)) {
     return cudaErrorInvalidConfiguration;
   }
   emulator::run_grid(blocks, config->blockDim, config->dynamicSmemBytes,

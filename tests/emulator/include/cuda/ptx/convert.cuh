@@ -43,6 +43,12 @@ inline uint32_t to_f16x2(float low, float high) {
   return F16::encode(low) | F16::encode(high) << 16;
 }
 
+template <bool kBf16>
+uint32_t max_magnitude_x2(uint32_t a, uint32_t b) {
+  return std::max(a & 0x7FFF, b & 0x7FFF) | std::max(a & 0x7FFF0000, b & 0x7FFF0000) |
+         ((a ^ b) & 0x80008000);
+}
+
 inline void from_f16x2(uint32_t pair, float& low, float& high) {
   low = F16::decode(pair);
   high = F16::decode(pair >> 16);

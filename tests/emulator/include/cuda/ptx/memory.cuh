@@ -17,8 +17,9 @@ inline void require_aligned(const void* address, int bytes) {
 }
 
 inline std::byte* dynamic_shared_memory() { return emulator::shared_memory; }
-inline void prefetch_to_l2(const void* /*address*/) {}
-inline void materialize(const void* /*address*/) {}
+
+template <class T>
+void materialize(T& /*value*/) {}
 
 template <int kBytes>
 void load_global(const void* address, uint32_t* words) {
