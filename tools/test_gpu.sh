@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 source_hash() {
-  find src/cuda include/gatefuse/math -type f | LC_ALL=C sort | xargs cat | sha256sum | cut -c1-16
+  find src/cuda src/core/*.hpp include/gatefuse/math -type f | LC_ALL=C sort | xargs cat | sha256sum | cut -c1-16
 }
 if [[ $1 == --hash ]]; then
   source_hash
@@ -23,11 +23,18 @@ OMP_NUM_THREADS=2 python -m pytest -q -n "$(($(nproc) * 3 / 4 + 1))" --tb=short 
 # Without PyTorch's cache each tensor is an allocation of its own, whose edges the tools know.
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    --kernel-name kns=gatefuse python -m pytest -q --devices=cuda -k "$2" tests/kernels |
-    tail -n 5 | sed "s/^/$1: /"
+    python -m pytest -q --devices=cuda -k "$2" tests/kernels --tb=line |
+    tail -n 3 | sed "s/^/$1: /"
 }
-sanitize memcheck "geometry and not every_path" &
-sanitize memcheck "every_path and silu or known_faults or mixture" &
-for _ in 1 2; do wait -n; done
+checks=(
+  "memcheck|any_geometry or every_path and silu and not step and not clamped or known_faults or mixture"
+  "memcheck|any_combination or clamped and test_quantize or empty_and_tiny or of_nothing"
+  "memcheck|training_case or token_rows or test_experts or long_rows"
+  "racecheck|training_case and expert and 128 or token_rows or test_every_recipe and bfloat16 and not e5m2 and not with_every"
+  "racecheck|variation and halves and 256"
+  "initcheck|of_nothing or training_case and 160"
+)
+for check in "${checks[@]}"; do sanitize "${check%%|*}" "${check#*|}" & done
+for _ in "${checks[@]}"; do wait -n; done
 
 printf 'sources: %s\ncard: %s\n' "$(source_hash)" "$card" >"$2"

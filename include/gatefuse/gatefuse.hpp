@@ -31,6 +31,7 @@ inline void check(gf_status status) {
 inline constexpr DLDataType kF32{kDLFloat, 32, 1};
 inline constexpr DLDataType kF16{kDLFloat, 16, 1};
 inline constexpr DLDataType kBF16{kDLBfloat, 16, 1};
+inline constexpr DLDataType kBytes{kDLUInt, 8, 1};  // for quantized data, and E8M0 or E4M3 scales
 
 // Describes memory that it does not own. Without strides it is dense and row-major.
 class Tensor {
@@ -61,6 +62,7 @@ class Tensor {
   ~Tensor() = default;
 
   operator const DLTensor&() const { return tensor_; }
+  [[nodiscard]] const DLTensor* get() const { return &tensor_; }
 
  private:
   std::vector<int64_t> shape_;
@@ -87,6 +89,15 @@ struct Options : gf_options {
   }
 };
 
+struct Quant : gf_quant {
+  explicit Quant(gf_recipe given_recipe, gf_format given_format = GF_FORMAT_DEFAULT) : gf_quant{} {
+    struct_size = sizeof(gf_quant);
+    recipe = given_recipe;
+    format = given_format;
+  }
+};
+
+// It points to its tensors, which must outlive it.
 struct Output : gf_output {
   Output(const DLTensor& tensor) : gf_output{} {
     struct_size = sizeof(gf_output);
@@ -122,6 +133,15 @@ inline void backward(const DLTensor& dy, const DLTensor& gate, const DLTensor& u
 inline void backward(const DLTensor& dy, const DLTensor& x, const Output& dx,
                      const Options& options, const Context& context = Context()) {
   check(gf_backward(&dy, &x, nullptr, &dx, nullptr, &options, &context));
+}
+
+inline void quantize(const DLTensor& x, const Output& y, const Context& context = Context()) {
+  check(gf_quantize(&x, &y, nullptr, &context));
+}
+
+inline void dequantize(const DLTensor& data, const gf_scales& scales, const DLTensor& y,
+                       const Context& context = Context()) {
+  check(gf_dequantize(&data, &scales, &y, nullptr, &context));
 }
 
 }  // namespace gf

@@ -24,7 +24,7 @@ GF_DEVICE uint32_t lane_id() { return threadIdx.x % kWarpSize; }
 
 // The most dynamic shared memory that a kernel asks for. With its static arrays, that stays within
 // the 99 KiB that every card from sm_80 on has.
-inline constexpr int kMaxSharedBytes = 88 << 10;
+inline constexpr int kMaxSharedBytes = 96 << 10;
 
 // Every kernel calls this before it touches global memory. Releasing the next kernel only after the
 // wait keeps that one from running beside the one before this.

@@ -60,6 +60,41 @@ TEST_P(DependentLaunch, WaitsForASlowProducer) {
   }
 }
 
+// The same for a fused call's counts and scale, which it reads before anything else.
+__global__ void slow_side_producer(float* sides) {
+  gatefuse::ptx::launch_dependents();
+  __nanosleep(100000);
+  sides[0] = 0.5f;
+  *reinterpret_cast<int32_t*>(sides + 1) = 1;
+}
+
+TEST_P(DependentLaunch, WaitsForScalesAndCounts) {
+  const DLDevice device{kDLCUDA, 0};
+  const std::vector<float> ones(kWidth, 1);
+  float* const sides = x + kWidth;  // the given scale, the count, and the scale written
+  const gf::Tensor input(x, gf::kF32, {1, 1, kWidth}, device);
+  const gf::Tensor given(sides, gf::kF32, {}, device);
+  const gf::Tensor counts(sides + 1, {kDLInt, 32, 1}, {1}, device);
+  const gf::Tensor written(sides + 2, gf::kF32, {}, device);
+  const gf::Tensor data(x + 2 * kWidth, gf::kBytes, {1, 1, kWidth}, device);
+  const gf::Quant quant(GF_RECIPE_TENSOR);
+  gf::Output y(data);
+  y.quant = &quant;
+  y.given_scale = given.get();
+  y.global_scale = written.get();
+  gf::Options options("relu", GF_LAYOUT_UNGATED);
+  options.row_counts = counts.get();
+  for (int repeat = 0; repeat < 100; ++repeat) {
+    ASSERT_EQ(cudaMemsetAsync(x, 0xFF, 3 * kWidth * sizeof(float), stream), cudaSuccess);
+    ASSERT_EQ(cudaMemcpy(x, ones.data(), kWidth * sizeof(float), cudaMemcpyDefault), cudaSuccess);
+    ASSERT_EQ(gatefuse::cuda::launch(slow_side_producer, sides, 1, 1, {stream}), cudaSuccess);
+    gf::forward(input, y, options, context);
+    std::vector<uint8_t> bytes(kWidth);
+    ASSERT_EQ(cudaMemcpy(bytes.data(), x + 2 * kWidth, kWidth, cudaMemcpyDefault), cudaSuccess);
+    ASSERT_THAT(bytes, testing::Each(0x40));  // 2 in E4M3
+  }
+}
+
 // A captured graph shows which kind of dependency a launch asked for.
 TEST_P(DependentLaunch, IsUsedExactlyWhenOnAndCompiledIn) {
   cudaGraph_t graph = nullptr;

@@ -1,5 +1,5 @@
 # The CUDA back end's own sources, compiled for the host. The headers here stand in for the CUDA
-# runtime and for cuda/ptx/.
+# runtime and for the ptx/ folders.
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 gatefuse_shared_library(gatefuse_cuda ${cuda_sources} grid.cpp)
 target_include_directories(gatefuse_cuda BEFORE PRIVATE include)

@@ -93,20 +93,23 @@ GF_DEVICE void activate_piece(const FusedProblem& problem, const Sweep& sweep, c
       for (int i = 0; i < kPiece; ++i)
         out.planes[plane][i] = i < site.count ? out.planes[plane][i] : 0;
     }
-    if (!Source::kSides || problem.quant || plane >= sweep.planes) continue;
-    Source::store(problem, problem.outputs[plane].plain, site, out.planes[plane],
-                  [&](int i) { return sweep.output_column(problem, plane, site.column + i); });
+    if constexpr (Source::kSides) {
+      if (problem.quant || plane >= sweep.planes) continue;
+      Source::store(problem, problem.outputs[plane].plain, site, out.planes[plane],
+                    [&](int i) { return sweep.output_column(problem, plane, site.column + i); });
+    }
   }
 }
 
-// Takes `steps` steps of the walk, loading each piece while it works on the one before. Results to
-// be quantized go to `held`, from (row, column) on. Every lane calls observe(step, results).
+// Takes `steps` steps of the walk. Results to be quantized go to `held`, from (row, column) on.
+// Every lane calls observe(step, results).
 template <Direction kDirection, class Source, class Observer>
 GF_DEVICE void activate(const FusedProblem& problem, const Sweep& sweep, const Walk& walk,
                         int steps, const Held<typename Source::HeldType>& held, uint32_t row,
                         uint32_t column, Observer observe) {
-  Source source(problem, walk);
-  if (walk.live_steps > 0) source.load(problem);
+  const HeldPieces<typename Source::HeldType> pieces{held, row, column, walk.row_step,
+                                                     walk.column_step};
+  Source source(problem, walk, pieces);
   GF_NO_UNROLLING
   for (int step = 0; step < steps; ++step) {
     const Site site = walk.at<!Source::kGeneral>(step, sweep.width);
@@ -116,8 +119,7 @@ GF_DEVICE void activate(const FusedProblem& problem, const Sweep& sweep, const W
       out = {};
     } else {
       Operands in;
-      source.read(problem, sweep, site, in);
-      if (step + 1 < walk.live_steps) source.load(problem);
+      source.read(problem, sweep, walk, pieces, step, in);
       activate_piece<kDirection, Source>(problem, sweep, site, in, out);
     }
     observe(step, out);
@@ -126,8 +128,7 @@ GF_DEVICE void activate(const FusedProblem& problem, const Sweep& sweep, const W
       if ((plane > 0 && plane >= sweep.planes) || (Source::kSides && !problem.quant)) break;
       if constexpr (Source::kGeneral)
         Fragment<Mixed, kPiece>::round(out.planes[plane], problem.round_to);
-      held.write_piece(plane, row + step * walk.row_step, column + step * walk.column_step,
-                       out.planes[plane]);
+      pieces.write(plane, step, out.planes[plane]);
     }
   }
 }

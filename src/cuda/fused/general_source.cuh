@@ -2,7 +2,7 @@
 // single elements, and relies on L1 to join them.
 #pragma once
 
-#include "cuda/fused/site.cuh"
+#include "cuda/fused/held.cuh"
 
 namespace gatefuse::cuda {
 
@@ -16,12 +16,14 @@ class GeneralSource {
   static constexpr bool kSides = true;
   static constexpr int kRowBlocks = kDirection == Direction::kForward ? 2 : 1;
   static constexpr int kTileBlocks = kRowBlocks;
+  static constexpr int kScratchBytes = kRunTableBytes;
 
-  GF_DEVICE GeneralSource(const FusedProblem& /*problem*/, const Walk& /*walk*/) {}
-  GF_DEVICE void load(const FusedProblem& /*problem*/) {}
+  GF_DEVICE GeneralSource(const FusedProblem& /*problem*/, const Walk& /*walk*/,
+                          const HeldPieces<HeldType>& /*held*/) {}
 
-  GF_DEVICE void read(const FusedProblem& problem, const Sweep& sweep, const Site& site,
-                      Operands& operands) const {
+  GF_DEVICE void read(const FusedProblem& problem, const Sweep& sweep, const Walk& walk,
+                      const HeldPieces<HeldType>& /*held*/, int step, Operands& operands) const {
+    const Site site = walk.at<false>(step, sweep.width);
     GF_UNROLL
     for (float& up : operands.x[kUpHalf]) up = 1;  // and so it stays, if ungated
     // Dead columns repeat the last live one, so that no load needs a guard.

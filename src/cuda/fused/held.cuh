@@ -8,14 +8,24 @@ namespace gatefuse::cuda {
 // The values of one line that a thread quantizes at a time.
 inline constexpr int kRun = 16;
 
+// Shared memory starts with scratch space, which a source may use while it loads. Afterwards it has
+// a word for each run that a warp quantizes (quantize.cuh). The held values follow.
+inline constexpr int kMostTurns = 4;
+inline constexpr int kRunTableBytes = kMostTurns * kFusedThreads * sizeof(uint32_t);
+
 // Each band of 16 rows permutes its 16-byte chunks in its own way, so that the eight lanes which
 // share a column of a tile read from different banks.
 template <class Type>
 class Held {
  public:
-  GF_DEVICE Held(uint32_t rows, uint32_t row_length) : rows_(rows), row_length_(row_length) {}
+  GF_DEVICE Held(int scratch_bytes, uint32_t rows, uint32_t row_length)
+      : base_(ptx::dynamic_shared_memory() + scratch_bytes), rows_(rows), row_length_(row_length) {}
 
-  GF_DEVICE uint32_t row_length() const { return row_length_; }
+  // Adjacent elements are adjacent in memory only within 16 bytes.
+  GF_DEVICE std::byte* address(int plane, uint32_t row, uint32_t column) const {
+    return base_ + ((plane * rows_ + row) * row_length_ + (column ^ (row / kRun * kChunk))) *
+                       Type::kMaxBytes;
+  }
 
   GF_DEVICE void write_piece(int plane, uint32_t row, uint32_t column, const float* values) const {
     GF_UNROLL
@@ -85,13 +95,30 @@ class Held {
 
   template <int kCount>
   GF_DEVICE Fragment<Type, kCount>& at(int plane, uint32_t row, uint32_t column) const {
-    const uint32_t index = (plane * rows_ + row) * row_length_ + (column ^ (row / kRun * kChunk));
-    return *reinterpret_cast<Fragment<Type, kCount>*>(ptx::dynamic_shared_memory() +
-                                                      index * Type::kMaxBytes);
+    return *reinterpret_cast<Fragment<Type, kCount>*>(address(plane, row, column));
   }
 
+  std::byte* base_;
   uint32_t rows_;
   uint32_t row_length_;
+};
+
+// Where one thread's walk holds its pieces.
+template <class Type>
+struct HeldPieces {
+  Held<Type> held;
+  uint32_t row;
+  uint32_t column;
+  uint32_t row_step;
+  uint32_t column_step;
+
+  GF_DEVICE std::byte* address(int plane, uint32_t step) const {
+    return held.address(plane, row + step * row_step, column + step * column_step);
+  }
+
+  GF_DEVICE void write(int plane, uint32_t step, const float* values) const {
+    held.write_piece(plane, row + step * row_step, column + step * column_step, values);
+  }
 };
 
 }  // namespace gatefuse::cuda

@@ -16,10 +16,9 @@
 #include "cuda/fused/amax.cuh"
 #include "cuda/fused/encode.cuh"
 #include "cuda/fused/held.cuh"
+#include "gatefuse/math/ptx/arithmetic.cuh"
 
 namespace gatefuse::cuda {
-
-inline constexpr int kMostTurns = 4;  // wherever a line has several scales
 
 struct Place {
   uint32_t expert;
@@ -40,8 +39,8 @@ GF_DEVICE GlobalScale open_global_scale(const FusedProblem& problem, const Sweep
 
 // A word for each of this warp's runs: first its largest magnitude, then its multiplier.
 GF_DEVICE uint32_t* run_table() {
-  __shared__ uint32_t tables[kFusedThreads / kWarpSize][kMostTurns * kWarpSize];
-  return tables[threadIdx.x / kWarpSize];
+  return reinterpret_cast<uint32_t*>(ptx::dynamic_shared_memory()) +
+         (threadIdx.x - lane_id()) * kMostTurns;
 }
 
 template <int kBytes, bool kWhole>
@@ -62,7 +61,7 @@ GF_DEVICE void store_bytes(std::byte* address, const uint32_t* words, int count)
   }
 }
 
-// Stores cast(value * multiplier_of(turn)).
+// Stores cast(value * multiplier_of(turn, values)). The whole warp must call it, and calls that.
 template <class Runs, class MultiplierOf>
 GF_DEVICE void store_runs(Dtype format, const Lines& lines, const Runs& runs,
                           MultiplierOf multiplier_of) {
@@ -76,6 +75,7 @@ GF_DEVICE void store_runs(Dtype format, const Lines& lines, const Runs& runs,
   ptx::materialize(stride);
   const auto store_all = [&](auto whole) {
     runs.for_each_values([&](uint32_t turn, const float* values) {
+      const float multiplier = multiplier_of(turn, values);
       const int count = whole ? kRun : runs.place(turn, lane_id()).count;
       if (count == 0) return;
       // Turns that are taken at once are neighbouring lines.
@@ -83,27 +83,28 @@ GF_DEVICE void store_runs(Dtype format, const Lines& lines, const Runs& runs,
                                  turn % Runs::kTurnsAtOnce * lines.line_stride;
       uint32_t words[kRun / 4];
       if (format == Dtype::kE2M1) {
-        encode_fp4<kRun>(values, multiplier_of(turn), words);
+        encode_fp4<kRun>(values, multiplier, words);
         store_bytes<kRun / 2, whole>(address, words, bytes_of(Dtype::kE2M1, count));
       } else {
-        encode_bytes<kRun>(format, values, multiplier_of(turn), words);
+        encode_bytes<kRun>(format, values, multiplier, words);
         store_bytes<kRun, whole>(address, words, count);
       }
     });
   };
-  // Nearly every thread has only full, aligned runs, and gets a loop that does not ask each time.
+  // Nearly every warp has only full, aligned runs, and gets a loop that does not ask each time.
   const auto misalignment =
       static_cast<uint32_t>(reinterpret_cast<uintptr_t>(first) | stride | lines.line_stride);
-  if (runs.place(runs.turns() - 1, lane_id()).count == kRun &&
-      (misalignment & (bytes_of(format, kRun) - 1)) == 0) {
+  if (__all_sync(kAllLanes, runs.place(runs.turns() - 1, lane_id()).count == kRun &&
+                                (misalignment & (bytes_of(format, kRun) - 1)) == 0)) {
     store_all(std::true_type{});
   } else {
     store_all(std::false_type{});
   }
 }
 
-// Fills the run table with multipliers, for groups of 2^lane_shift runs. finish(place, amax)
-// returns that of the group which starts at a live place. The whole warp must call it.
+// Fills the run table with multipliers, for groups of 2^lane_shift runs, four or eight.
+// finish(place, amax) returns that of the group which starts at a live place. The whole warp must
+// call it.
 template <class Runs, class Finish>
 GF_DEVICE void find_multipliers(const Runs& runs, int lane_shift, TensorAmax& tensor,
                                 Finish finish) {
@@ -115,8 +116,10 @@ GF_DEVICE void find_multipliers(const Runs& runs, int lane_shift, TensorAmax& te
   for (uint32_t first = lane_id() << lane_shift; first < runs.turns() * kWarpSize;
        first += kWarpSize << lane_shift) {
     Amax amax = table[first];
-    GF_NO_UNROLLING
-    for (int i = 1; i < 1 << lane_shift; ++i) amax = larger(amax, table[first + i]);
+    GF_UNROLL
+    for (int i = 1; i < 4; ++i) amax = larger(amax, table[first + i]);
+    GF_UNROLL
+    for (int i = 4; i < 8 && lane_shift == 3; ++i) amax = larger(amax, table[first + i]);
     tensor.add(amax);
     const Place place = runs.place(first / kWarpSize, first % kWarpSize);
     if (place.count > 0) table[first] = bits_of(finish(place, amax));
@@ -138,6 +141,41 @@ GF_DEVICE float settle_scale(const Quant& quant, const Lines& lines, const Place
     store_scale(quant, lines.scales.address(quant, place.expert, place.line, place.position),
                 scale.stored);
   return scale.multiplier;
+}
+
+// Groups of one or two runs have nothing to share, so their scales are worked out on the way. The
+// recipe is made a constant for that: this is the loop in which FP4 spends its time.
+template <Recipe kRecipe, class Runs>
+GF_DEVICE void store_small_groups(Quant quant, const Lines& lines, const Runs& runs,
+                                  GlobalScale global, TensorAmax& tensor) {
+  constexpr bool kMx = kRecipe == Recipe::kMx;
+  quant.recipe = kRecipe;
+  quant.group_shift = kMx ? 5 : 4;
+  quant.line_shift = 0;
+  quant.scale_dtype = kMx ? Dtype::kE8M0 : Dtype::kE4M3;
+  store_runs(kMx ? quant.format : Dtype::kE2M1, lines, runs,
+             [&](uint32_t turn, const float* values) {
+               float largest = fabsf(values[0]);
+               GF_UNROLL
+               for (int i = 1; i < kRun; ++i) largest = ptx::max_nan(largest, fabsf(values[i]));
+               Amax amax = bits_of(largest);
+               tensor.add(amax);
+               if constexpr (kMx) amax = larger(amax, __shfl_xor_sync(kAllLanes, amax, 1));
+               const Place place = runs.place(turn, lane_id());
+               return settle_scale(quant, lines, place, amax, global,
+                                   place.count > 0 && (!kMx || lane_id() % 2 == 0));
+             });
+}
+
+// Returns false, having done nothing, for the other recipes.
+template <class Runs>
+GF_DEVICE bool store_if_small_groups(const Quant& quant, const Lines& lines, const Runs& runs,
+                                     GlobalScale global, TensorAmax& tensor) {
+  if (quant.recipe == Recipe::kMx)
+    store_small_groups<Recipe::kMx>(quant, lines, runs, global, tensor);
+  if (quant.recipe == Recipe::kNvfp4)
+    store_small_groups<Recipe::kNvfp4>(quant, lines, runs, global, tensor);
+  return quant.recipe == Recipe::kMx || quant.recipe == Recipe::kNvfp4;
 }
 
 template <class Runs>

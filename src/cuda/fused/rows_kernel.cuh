@@ -17,6 +17,7 @@ struct RowsArguments {
   int lane_shift;
   int steps;  // even
   Divisor segments;
+  Divisor stacked_experts;  // those of row_counts, or else 1
   Divisor blocks_per_tile;  // for each segment
   FusedProblem problem;
 };
@@ -76,6 +77,8 @@ GF_DEVICE void quantize_segment(const FusedProblem& problem, const Sweep& sweep,
   const bool groups = quant.has_groups() && !sweep.measure;
   const int lane_shift = group_lane_shift(quant);
   TensorAmax tensor(output, sweep);
+  if (groups && store_if_small_groups(quant, output.rowwise, runs, global, tensor))
+    return tensor.close();
   float multiplier = global.inverse;
   if (groups) {
     find_multipliers(runs, lane_shift, tensor, [&](const Place& place, Amax amax) {
@@ -90,7 +93,7 @@ GF_DEVICE void quantize_segment(const FusedProblem& problem, const Sweep& sweep,
     tensor.add(amax_of(runs));
   }
   if (!sweep.measure) {
-    store_runs(quant.format, output.rowwise, runs, [&](uint32_t turn) {
+    store_runs(quant.format, output.rowwise, runs, [&](uint32_t turn, const float* /*values*/) {
       return groups ? found_multiplier(turn, lane_shift) : multiplier;
     });
   }
@@ -108,14 +111,17 @@ __global__ void __launch_bounds__(kFusedThreads, Source::kRowBlocks)
   const uint32_t block_rows = kFusedThreads >> shift;
   uint32_t tile_index = blockIdx.x;
   const uint32_t first_column = arguments.segments.split(tile_index) * segment_columns;
+  // Every expert's first rows come first, so that dead blocks fill the slots that the end leaves.
+  const uint32_t expert = arguments.stacked_experts.split(tile_index);
   const uint32_t first_row = arguments.blocks_per_tile.split(tile_index) * block_rows;
   const uint32_t held_row = threadIdx.x >> shift;
   const uint32_t lane = threadIdx.x - (held_row << shift);
   take_turn();
 
-  const RowTile tile = problem.rows.tile(tile_index);
+  const RowTile tile =
+      problem.rows.tile(expert * problem.rows.tiles_per_expert.value() + tile_index);
   if (first_row >= tile.live && blockIdx.x > 0) return;
-  const Held<typename Source::HeldType> held(block_rows, segment_columns);
+  const Held<typename Source::HeldType> held(Source::kScratchBytes, block_rows, segment_columns);
   const Site segment =
       problem.rows.site(tile, first_row + held_row, first_column, sweep.width, segment_columns);
   Walk walk{segment, 0, column_step};

@@ -5,13 +5,6 @@
 #include "cuda/fragment.cuh"
 #include "gatefuse/math/scalar.hpp"
 
-#ifndef GF_BLOCKS
-#define GF_BLOCKS 5
-#endif
-#ifndef GF_TB
-#define GF_TB 4
-#endif
-
 namespace gatefuse::cuda {
 
 inline constexpr int kFusedThreads = 256;

@@ -4,15 +4,11 @@
 #include <algorithm>
 
 #include "cuda/fused/rows_kernel.cuh"
+#include "cuda/fused/staged_source.cuh"
 #include "cuda/fused/tile_kernel.cuh"
 #include "cuda/fused/vector_source.cuh"
 
 namespace gatefuse::cuda {
-
-inline int tune(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}
 
 struct RowsShape {
   int lane_shift;
@@ -20,41 +16,57 @@ struct RowsShape {
   uint32_t segments;
 };
 
-// The most lanes for a row at which each has about `wanted_steps` to do, and few steps are idle.
+// How to spread a row over lanes so that each has about `wanted_steps` to do, and few are idle.
 inline RowsShape shape_rows(uint32_t pieces, uint32_t wanted_steps, bool whole_row) {
-  for (int shift = 8;; --shift) {
+  RowsShape best{};
+  uint64_t least_cost = UINT64_MAX;
+  for (int shift = 8; shift >= 4; --shift) {
     const uint32_t all_steps = ceil_div(pieces, 1U << shift);
     const uint32_t segments = whole_row ? 1 : ceil_div(all_steps, wanted_steps);
     const uint32_t steps = round_up(ceil_div(all_steps, segments), 2U);
-    const bool busy =
-        2 * steps > wanted_steps && (segments * steps << shift) <= pieces + pieces / 4;
-    if (busy || shift == 4 || (whole_row && 2 * steps > wanted_steps))
-      return {shift, static_cast<int>(steps), segments};
+    if (shift < 8 && steps > wanted_steps) break;
+    const uint64_t cost = uint64_t{segments} * (steps + 2) << shift;  // setting up costs two steps
+    if (cost < least_cost) least_cost = cost, best = {shift, static_cast<int>(steps), segments};
   }
+  return best;
+}
+
+// More steps share a thread's setup, and fewer keep more loads in flight ("quant" benchmark).
+inline RowsShape choose_shape(const FusedProblem& problem, const Sweep& sweep, const Queue& queue) {
+  const uint32_t pieces = std::max(ceil_div<uint32_t>(sweep.width, kPiece), 1U);
+  const bool token = problem.quant.recipe == Recipe::kToken;
+  // With few tokens, only latency counts.
+  if (int64_t{problem.rows.count} * pieces < int64_t{queue.multiprocessors} * 4096)
+    return shape_rows(pieces, 2, token);
+  const RowsShape brief = shape_rows(pieces, 4, token);
+  const bool exact = (brief.segments * 4 << brief.lane_shift) == pieces;
+  const bool light = problem.quant.format != Dtype::kE2M1 && problem.rows.counts == nullptr;
+  return sweep.planes == 2 || (exact && light) ? brief : shape_rows(pieces, 8, token);
 }
 
 template <Direction kDirection, class Source>
 cudaError_t launch_rows(const FusedProblem& problem, const Sweep& sweep, const Queue& queue) {
-  const uint32_t pieces = std::max(ceil_div<uint32_t>(sweep.width, kPiece), 1U);
-  // Several pieces for each thread share its setup. With few tokens, latency counts for more.
-  const bool few = int64_t{problem.rows.count} * pieces < int64_t{queue.multiprocessors} * 4096;
-  const RowsShape shape = shape_rows(pieces, few ? 2 : tune("GF_STEPS", 8) / sweep.planes,
-                                     problem.quant.recipe == Recipe::kToken);
+  const RowsShape shape = choose_shape(problem, sweep, queue);
   const uint32_t tile_rows = std::clamp(problem.rows.capacity, 1U, kTile);
   const auto blocks_per_tile = ceil_div<uint32_t>(tile_rows, kFusedThreads >> shape.lane_shift);
   const int held_values = problem.quant ? sweep.planes * shape.steps * kFusedThreads * kPiece : 0;
-  const RowsArguments arguments{
-      sweep,  shape.lane_shift, shape.steps, Divisor(shape.segments), Divisor(blocks_per_tile),
-      problem};
+  const RowsArguments arguments{sweep,
+                                shape.lane_shift,
+                                shape.steps,
+                                Divisor(shape.segments),
+                                Divisor(problem.rows.counts != nullptr ? problem.rows.experts : 1),
+                                Divisor(blocks_per_tile),
+                                problem};
   return launch(rows_kernel<kDirection, Source>, arguments,
                 dim3(problem.rows.tiles * blocks_per_tile * shape.segments), kFusedThreads, queue,
-                held_values * Source::HeldType::kMaxBytes);
+                Source::kScratchBytes + held_values * Source::HeldType::kMaxBytes);
 }
 
 template <Direction kDirection, class Source>
 cudaError_t launch_tiles(const FusedProblem& problem, const Sweep& sweep, const Queue& queue) {
   const int held_bytes =
-      problem.quant ? sweep.planes * kTile * kTile * Source::HeldType::kMaxBytes : 0;
+      Source::kScratchBytes +
+      (problem.quant ? sweep.planes * kTile * kTile * Source::HeldType::kMaxBytes : 0);
   const uint32_t column_tiles = std::max(sweep.column_tiles(), 1U);
   const TileArguments arguments{sweep, Divisor(column_tiles), held_bytes, problem};
   return launch(tile_kernel<kDirection, Source>, arguments, dim3(problem.rows.tiles * column_tiles),
@@ -66,8 +78,8 @@ template <Direction kDirection, class Source>
 cudaError_t launch_sweeps(const FusedProblem& problem, const Queue& queue, Sweep& last) {
   // Whole pairs of steps, for each of two planes.
   constexpr uint32_t kStepPairs = (Source::kGeneral ? 2 : 4) * kFusedThreads * kPiece;
-  constexpr uint32_t kHeldValues =
-      kMaxSharedBytes / Source::HeldType::kMaxBytes / kStepPairs * kStepPairs;
+  constexpr uint32_t kHeldValues = (kMaxSharedBytes - Source::kScratchBytes) /
+                                   Source::HeldType::kMaxBytes / kStepPairs * kStepPairs;
   static_assert(kHeldValues >= kMinHeldValues);
   cudaError_t status = cudaSuccess;
   // Two planes of FP32 would not fit in shared memory.
@@ -91,15 +103,11 @@ cudaError_t sweep_with_first_fit(const FusedProblem& problem, const Queue& queue
 
 template <Direction kDirection>
 cudaError_t sweep_with_best_source(const FusedProblem& problem, const Queue& queue, Sweep& last) {
-  return sweep_with_first_fit<kDirection, VectorSource<kDirection, Dtype::kBF16, false>,
-#ifndef GF_TUNING
-                              VectorSource<kDirection, Dtype::kF16, false>,
-                              VectorSource<kDirection, Dtype::kBF16, true>,
-                              VectorSource<kDirection, Dtype::kF16, true>, GeneralSource<kDirection>
-#else
-                              VectorSource<kDirection, Dtype::kBF16, false>
-#endif
-                              >(problem, queue, last);
+  return sweep_with_first_fit<kDirection, StagedSource<kDirection, Dtype::kBF16>,
+                              StagedSource<kDirection, Dtype::kF16>,
+                              VectorSource<kDirection, Dtype::kBF16>,
+                              VectorSource<kDirection, Dtype::kF16>, GeneralSource<kDirection> >(
+      problem, queue, last);
 }
 
 }  // namespace gatefuse::cuda

@@ -75,7 +75,8 @@ class TileWork {
   }
 
   GF_DEVICE void quantize(int plane) const {
-    const TilePlane<typename Source::HeldType> area{problem_, sweep_, tile_, first_column(), plane};
+    const TilePlane<typename Source::HeldType> area{problem_, sweep_,         tile_,
+                                                    held_,    first_column(), plane};
     const TileRows<typename Source::HeldType> rows{area};
     const Output& output = sweep_.output_of(problem_, plane);
     const GlobalScale global = open_global_scale(problem_, sweep_, plane);
@@ -123,6 +124,7 @@ class TileWork {
   GF_DEVICE void quantize_lines(const Runs& runs, const Lines& lines, GlobalScale global,
                                 Amax square, TensorAmax& tensor) const {
     const Quant& quant = problem_.quant;
+    if (store_if_small_groups(quant, lines, runs, global, tensor)) return;
     const bool one_scale = quant.recipe == Recipe::kTensor;
     const int lane_shift = group_lane_shift(quant);
     if (!one_scale) {
@@ -141,14 +143,14 @@ class TileWork {
       tensor.add(amax_of(runs));  // one orientation is enough
     }
     if (sweep_.measure) return;
-    store_runs(quant.format, lines, runs, [&](uint32_t turn) {
+    store_runs(quant.format, lines, runs, [&](uint32_t turn, const float* /*values*/) {
       return one_scale ? global.inverse : found_multiplier(turn, lane_shift);
     });
   }
 
   const FusedProblem& problem_;
   const Sweep& sweep_;
-  Held<typename Source::HeldType> held_{kTile, kTile};
+  Held<typename Source::HeldType> held_{Source::kScratchBytes, kTile, kTile};
   float* column_sums_;  // [plane, warp, column]
   RowTile tile_;
   uint32_t row_tile_;

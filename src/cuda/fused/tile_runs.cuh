@@ -13,10 +13,10 @@ struct TilePlane {
   const FusedProblem& problem;
   const Sweep& sweep;
   const RowTile& tile;
+  Held<Type> held;
   uint32_t first_column;
   int plane;
 
-  static GF_DEVICE Held<Type> held() { return {kTile, kTile}; }
   static GF_DEVICE uint32_t turns() { return kTile / kLinesAtOnce; }
   static GF_DEVICE uint32_t line_of(uint32_t lane) {
     return (threadIdx.x - lane_id() + lane) / kLineLanes;
@@ -50,7 +50,7 @@ struct TileRows : TilePlane<Type> {
   GF_DEVICE void for_each_amax(Visitor visit) const {
     GF_UNROLL
     for (uint32_t turn = 0; turn < Base::turns(); ++turn)
-      visit(turn, held().row_amax(plane, row_of(turn, lane_id()), start_of(lane_id())));
+      visit(turn, held.row_amax(plane, row_of(turn, lane_id()), start_of(lane_id())));
   }
 
   template <class Visitor>
@@ -58,7 +58,7 @@ struct TileRows : TilePlane<Type> {
     GF_NO_UNROLLING
     for (uint32_t turn = 0; turn < Base::turns(); ++turn) {
       float values[kRun];
-      held().read_row(plane, row_of(turn, lane_id()), start_of(lane_id()), values);
+      held.read_row(plane, row_of(turn, lane_id()), start_of(lane_id()), values);
       visit(turn, values);
     }
   }
@@ -114,7 +114,7 @@ struct TileColumns : TilePlane<Type> {
 
  private:
   GF_DEVICE auto read(uint32_t pair) const {
-    return held().read_columns(plane, start_of(lane_id()), column_of(2 * pair, lane_id()));
+    return held.read_columns(plane, start_of(lane_id()), column_of(2 * pair, lane_id()));
   }
 };
 

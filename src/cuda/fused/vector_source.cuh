@@ -1,22 +1,52 @@
 // The load stage for the usual case: one 16-bit type, in dense rows aligned to 16 bytes.
 #pragma once
 
-#include "cuda/fused/site.cuh"
+#include "cuda/fused/held.cuh"
 
 namespace gatefuse::cuda {
 
-// Without kSides it only feeds a quantizer: no biases, row scales, sums or plain outputs. That
-// takes a third fewer instructions and registers, which is the margin that keeps memory busy.
-template <Direction kDirection, Dtype kDtype, bool kWithSides>
+// Where a walk's pieces lie in a dense 16-bit tensor.
+class Cursor {
+ public:
+  static GF_DEVICE Cursor of_half(const FusedProblem& problem, int half, const Walk& walk) {
+    const bool blocks = problem.columns.block.value() < problem.columns.count;
+    return {problem.x[half], walk, problem.columns.of(half, walk.first.column),
+            walk.column_step << (blocks ? 1 : 0)};
+  }
+
+  static GF_DEVICE Cursor of_dy(const FusedProblem& problem, const Walk& walk) {
+    return {problem.dy, walk, walk.first.column, walk.column_step};
+  }
+
+  static GF_DEVICE int64_t offset(const Matrix& matrix, uint32_t rows, uint32_t columns) {
+    return rows * matrix.row_strides[0] + columns * 2;
+  }
+
+  GF_DEVICE const std::byte* next() {
+    const std::byte* const current = address_;
+    address_ += step_bytes_;
+    return current;
+  }
+
+ private:
+  GF_DEVICE Cursor(const Matrix& matrix, const Walk& walk, uint32_t column, uint32_t column_step)
+      : address_(matrix.data + offset(matrix, walk.first.row, column)),
+        step_bytes_(offset(matrix, walk.row_step, column_step)) {}
+
+  const std::byte* address_;
+  int64_t step_bytes_;
+};
+
+template <Direction kDirection, Dtype kDtype>
 class VectorSource {
  public:
   using HeldType = Fixed<kDtype>;  // the type that holds a rounded result exactly
   static constexpr bool kGeneral = false;
-  static constexpr bool kSides = kWithSides;
+  static constexpr bool kSides = true;  // biases, row scales, sums and plain outputs
+  static constexpr int kScratchBytes = kRunTableBytes;
   // The blocks that should share a multiprocessor, which caps a kernel's registers.
-  static constexpr bool kForward = kDirection == Direction::kForward;
-  static constexpr int kRowBlocks = kSides ? (kForward ? 3 : 2) : (kForward ? GF_BLOCKS : 4);
-  static constexpr int kTileBlocks = kSides ? (kForward ? 3 : 2) : (kForward ? GF_TB : 3);
+  static constexpr int kRowBlocks = kDirection == Direction::kForward ? 3 : 2;
+  static constexpr int kTileBlocks = kRowBlocks;
 
   static bool fits(const FusedProblem& problem) {
     const auto aligned = [](const std::byte* data, int64_t stride, int bytes) {
@@ -36,45 +66,31 @@ class VectorSource {
           !(bias.column_stride == bytes && aligned(bias.data, bias.expert_stride, 4 * bytes)))
         return false;
     }
-    const bool sides = !problem.quant || problem.bias[0] || problem.bias[1] || problem.row_scale ||
-                       problem.y || problem.has_sums();
     // A step along a row is a multiple of 128 columns, and must move each address equally far.
     const uint32_t block = problem.columns.block.value();
     const bool even_steps = block == problem.columns.count || kTile % block == 0;
-    return sides == kSides && problem.row_dims == 1 && problem.round_to == kDtype &&
-           block % kPiece == 0 && even_steps && planes_are_separable(problem);
+    return problem.row_dims == 1 && problem.round_to == kDtype && block % kPiece == 0 &&
+           even_steps && planes_are_separable(problem);
   }
 
-  GF_DEVICE VectorSource(const FusedProblem& problem, const Walk& walk) {
-    const Site& site = walk.first;
-    const uint32_t packed_step = walk.column_step
-                                 << (problem.columns.block.value() < problem.columns.count ? 1 : 0);
-    GF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Input& x = problem.x[half];
-      x_cursors_[half] = {address(x, site.row, problem.columns.of(half, site.column)),
-                          offset(x, walk.row_step, packed_step)};
-    }
-    dy_cursor_ = {address(problem.dy, site.row, site.column),
-                  offset(problem.dy, walk.row_step, walk.column_step)};
-    for (Cursor& cursor : x_cursors_) ptx::materialize(cursor.step_bytes);
+  GF_DEVICE VectorSource(const FusedProblem& problem, const Walk& walk,
+                         const HeldPieces<HeldType>& /*held*/)
+      : x_cursors_{Cursor::of_half(problem, kGateHalf, walk),
+                   Cursor::of_half(problem, kUpHalf, walk)},
+        dy_cursor_(Cursor::of_dy(problem, walk)) {
     constexpr float kOnes[kPiece] = {1, 1, 1, 1, 1, 1, 1, 1};
     x_[kUpHalf].pack(kOnes, kDtype);  // and so it stays, if ungated
+    if (walk.live_steps > 0) load_next(problem);
   }
 
-  // Starts the loads of the next piece, which `read` waits for.
-  GF_DEVICE void load(const FusedProblem& problem) {
-    x_[kGateHalf].load(x_cursors_[kGateHalf].next(), kDtype);
-    if (problem.gated) x_[kUpHalf].load(x_cursors_[kUpHalf].next(), kDtype);
-    if constexpr (kDirection == Direction::kBackward) dy_.load(dy_cursor_.next(), kDtype);
-  }
-
-  GF_DEVICE void read(const FusedProblem& problem, const Sweep& /*sweep*/, const Site& site,
-                      Operands& operands) const {
+  // Gives the operands of a live step, and starts loading those of the next.
+  GF_DEVICE void read(const FusedProblem& problem, const Sweep& sweep, const Walk& walk,
+                      const HeldPieces<HeldType>& /*held*/, int step, Operands& operands) {
+    const Site site = walk.at<true>(step, sweep.width);
     x_[kGateHalf].unpack(operands.x[kGateHalf], kDtype);
     x_[kUpHalf].unpack(operands.x[kUpHalf], kDtype);
     if constexpr (kDirection == Direction::kBackward) dy_.unpack(operands.dy, kDtype);
-    if constexpr (!kSides) return;
+    if (step + 1 < walk.live_steps) load_next(problem);
     GF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Bias& bias = problem.bias[half];
@@ -90,29 +106,16 @@ class VectorSource {
   template <class ColumnOf>
   static GF_DEVICE void store(const FusedProblem& /*problem*/, const Matrix& matrix,
                               const Site& site, const float* values, ColumnOf column_of) {
-    Piece::store(address(matrix, site.row, column_of(0)), values, kDtype);
+    Piece::store(matrix.data + Cursor::offset(matrix, site.row, column_of(0)), values, kDtype);
   }
 
  private:
   using Piece = Fragment<HeldType, kPiece>;
 
-  struct Cursor {
-    const std::byte* address;
-    int64_t step_bytes;
-
-    GF_DEVICE const std::byte* next() {
-      const std::byte* const current = address;
-      address += step_bytes;
-      return current;
-    }
-  };
-
-  static GF_DEVICE int64_t offset(const Matrix& matrix, uint32_t rows, uint32_t columns) {
-    return rows * matrix.row_strides[0] + columns * 2;
-  }
-
-  static GF_DEVICE std::byte* address(const Matrix& matrix, uint32_t row, uint32_t column) {
-    return matrix.data + offset(matrix, row, column);
+  GF_DEVICE void load_next(const FusedProblem& problem) {
+    x_[kGateHalf].load(x_cursors_[kGateHalf].next(), kDtype);
+    if (problem.gated) x_[kUpHalf].load(x_cursors_[kUpHalf].next(), kDtype);
+    if constexpr (kDirection == Direction::kBackward) dy_.load(dy_cursor_.next(), kDtype);
   }
 
   static GF_DEVICE void add_bias(const Bias& bias, uint32_t expert, uint32_t column,

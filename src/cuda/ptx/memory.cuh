@@ -18,6 +18,23 @@ __device__ __forceinline__ std::byte* dynamic_shared_memory() {
   return reinterpret_cast<std::byte*>(memory);
 }
 
+// Starts a copy of 16 bytes from global to shared memory.
+__device__ __forceinline__ void copy_async(void* target, const void* source) {
+  const auto shared = static_cast<uint32_t>(__cvta_generic_to_shared(target));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(source) : "memory");
+}
+
+// Makes a group of this thread's copies since the last one.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Returns once at most the kPending latest groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // `address` is a multiple of kBytes. Fewer than four bytes go to the low end of words[0].
 template <int kBytes>
 __device__ __forceinline__ void load_global(const void* address, uint32_t* words) {

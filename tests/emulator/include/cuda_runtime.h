@@ -63,6 +63,10 @@ inline uint32_t __reduce_max_sync(unsigned all_lanes, uint32_t value) {
   return value;
 }
 
+inline bool __all_sync(unsigned all_lanes, bool holds) {
+  return __reduce_max_sync(all_lanes, holds ? 0 : 1) == 0;
+}
+
 inline float __saturatef(float x) { return x > 0 ? std::min(x, 1.0f) : 0; }
 inline int __float2int_rn(float x) {
   return std::isnan(x) ? 0 : static_cast<int>(std::rint(std::clamp(x, -2e9f, 2e9f)));
@@ -121,7 +125,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   const dim3 blocks = config->gridDim;
   const unsigned threads = config->blockDim.x;
   if (blocks.x - 1 >= INT32_MAX || blocks.y - 1 >= 65535 || blocks.z - 1 >= 65535 ||
-      threads - 1 >= 1024 || threads % 32 != 0 || config->dynamicSmemBytes > (88 << 10)) {
+      threads - 1 >= 1024 || threads % 32 != 0 || config->dynamicSmemBytes > (96 << 10)) {
     return cudaErrorInvalidConfiguration;
   }
   emulator::run_grid(blocks, config->blockDim, config->dynamicSmemBytes,

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 
 namespace gatefuse::ptx {
 
@@ -20,6 +21,37 @@ inline std::byte* dynamic_shared_memory() { return emulator::shared_memory; }
 
 template <class T>
 void materialize(T& /*value*/) {}
+
+// A copy happens as late as it may, so that reading its target too early shows.
+struct PendingCopies {
+  struct Copy {
+    void* target;
+    const void* source;
+    int group;
+  };
+
+  std::deque<Copy> copies;
+  int groups = 0;
+};
+
+inline PendingCopies pending_copies[1024];
+
+inline void copy_async(void* target, const void* source) {
+  require_aligned(target, 16);
+  require_aligned(source, 16);
+  PendingCopies& own = pending_copies[threadIdx.x];
+  own.copies.push_back({target, source, own.groups});
+}
+
+inline void commit_copies() { ++pending_copies[threadIdx.x].groups; }
+
+template <int kPending>
+void wait_for_copies() {
+  auto& [copies, groups] = pending_copies[threadIdx.x];
+  for (; !copies.empty() && copies.front().group < groups - kPending; copies.pop_front()) {
+    std::memcpy(copies.front().target, copies.front().source, 16);
+  }
+}
 
 template <int kBytes>
 void load_global(const void* address, uint32_t* words) {

@@ -1,0 +1,100 @@
+"""Rewrites the docs' tables from the library's list of activations and from bench/results/.
+
+Run `python -m tools.update_docs`. With --check it only fails if a table is out of date.
+"""
+
+import json
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bench import report
+from gatefuse._activation import DEFINITIONS
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"(<!-- table: ([a-z-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def definitions() -> str:
+    lines = []
+    for each in DEFINITIONS.values():
+        parameters = [
+            f"`{p.name}`" + ("" if p.default is None else f" = {p.default:g}")
+            for p in each.parameters
+        ]
+        lines.append(
+            {
+                "id": str(each.id),
+                "`act`": f"`{each.name}`",
+                "f(x)": f"`{each.gate_formula}`",
+                "v(x)": f"`{each.up_formula or 'x'}`",
+                "parameters": ", ".join(parameters),
+                "aliases": ", ".join(each.aliases),
+            }
+        )
+    return report.markdown(lines)
+
+
+def ranges(
+    rows: list[report.Row], by: list[str], across: str, *measures: Callable[[report.Row], Any]
+) -> str:
+    """A line for each value of the labels `by`, and a column for each of `across`."""
+    cells: dict[tuple[str, ...], dict[str, list[report.Row]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for row in rows:
+        cells[tuple(row["labels"][key] for key in by)][row["labels"][across]].append(row)
+
+    def span(measure: Callable[[report.Row], Any], group: list[report.Row]) -> str:
+        ends = min(map(measure, group)), max(map(measure, group))
+        texts = [f"{x:.1%}" if measure is report.share_of_copy else f"{x:.2f}x" for x in ends]
+        return " to ".join(dict.fromkeys(texts))
+
+    return report.markdown(
+        [
+            dict(zip(by, key, strict=True))
+            | {name: ", ".join(span(m, group) for m in measures) for name, group in line.items()}
+            for key, line in cells.items()
+        ]
+    )
+
+
+# Suites too long to show whole. The others get the benchmark's own table.
+SUMMARIES: dict[str, Callable[[list[report.Row]], str]] = {
+    "activations": lambda rows: ranges(rows, ["work", "dtype"], "shape", report.share_of_copy),
+    "layouts": lambda rows: ranges(rows, ["form"], "work", report.share_of_copy),
+    "quant": lambda rows: ranges(
+        rows, ["work", "recipe"], "shape", report.share_of_copy, report.speedup
+    ),
+    "cpu": lambda rows: ranges(rows, ["work", "act"], "dtype", report.speedup),
+    "cpu-quant": lambda rows: ranges(rows, ["recipe"], "work", report.speedup),
+}
+
+
+def tables() -> dict[str, str]:
+    result = {"definitions": definitions()}
+    for path in sorted(ROOT.glob("bench/results/*.json")):
+        run = json.loads(path.read_text())
+        result[f"machine-{path.stem}"] = report.describe(run["machine"])
+        result |= {
+            name: SUMMARIES.get(name, report.table)(rows) for name, rows in run["suites"].items()
+        }
+    return result
+
+
+def main() -> None:
+    current = tables()
+    for page in ROOT.glob("docs/*.md"):
+        text = page.read_text()
+        updated = BLOCK.sub(lambda match: f"{match[1]}{current[match[2]]}\n{match[3]}", text)
+        if updated != text and "--check" in sys.argv:
+            sys.exit(f"{page.name} is out of date: run python -m tools.update_docs")
+        if updated != text:
+            page.write_text(updated)
+
+
+if __name__ == "__main__":
+    main()
