@@ -18,13 +18,13 @@ python -c 'import torch; assert torch.cuda.is_available(), "PyTorch sees no GPU"
 "$1/host_test" --gtest_brief=1
 "$1/gpu_test" --gtest_brief=1
 OMP_NUM_THREADS=2 python -m pytest -q -n "$(($(nproc) * 3 / 4 + 1))" --tb=short --show-capture=no \
-  --disable-warnings
+  --disable-warnings -p no:benchmark
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose edges the tools know.
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
     python -m pytest -q --devices=cuda -k "$2" tests/kernels --tb=line |
-    tail -n 3 | sed "s/^/$1: /"
+    awk '/^=====/ && shown++ < 20 || /ERROR SUMMARY|passed|failed/'  | sed "s/^/$1: /"
 }
 checks=(
   "memcheck|any_geometry or every_path and silu and not step and not clamped or known_faults or mixture"

@@ -70,6 +70,8 @@ class Tensor {
   DLTensor tensor_{};
 };
 
+// NOLINTBEGIN(clang-analyzer-optin.cplusplus.UninitializedObject): it misses that `base{}` zeroes
+
 // An activation by name, with its parameters in order: {"clamped_silu", {7, 1.702f, 1}}.
 struct Activation : gf_activation {
   Activation(const char* name, std::initializer_list<float> values = {}) : gf_activation{} {
@@ -112,6 +114,8 @@ struct Context : gf_context {
     stream = cuda_stream;
   }
 };
+
+// NOLINTEND(clang-analyzer-optin.cplusplus.UninitializedObject)
 
 inline void forward(const DLTensor& gate, const DLTensor& up, const Output& y,
                     const Options& options, const Context& context = Context()) {

@@ -15,14 +15,14 @@ class SumSearch {
     base_ += step * least;
     if (step == 0 || most == least) return;
     // Terms stay sorted with the largest step first, and equal steps are one term.
-    Term* const end = terms_.data() + count_;
-    Term* const place = std::find_if(terms_.data(), end, [&](Term t) { return t.step <= step; });
-    if (place == end || place->step != step) {
-      std::copy_backward(place, end, end + 1);
-      *place = {step, 0};
-      ++count_;
+    int place = 0;
+    while (place < count_ && terms_[place].step > step) ++place;
+    if (place == count_ || terms_[place].step != step) {
+      Term moved{step, 0};
+      for (int i = place; i < count_; ++i) std::swap(moved, terms_[i]);
+      terms_[count_++] = moved;
     }
-    place->most += most - least;
+    terms_[place].most += most - least;
     reach_ += step * (most - least);
   }
 

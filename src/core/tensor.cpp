@@ -36,20 +36,20 @@ std::string device_name(const DLDevice& device) {
 
 struct DlpackType {
   Dtype dtype;
-  const char* name;
   DLDataType type;
+  const char* name;
 };
 
 // The codes from 10 up are those of DLPack 1.1, which older headers lack.
-constexpr DlpackType kTypes[] = {{Dtype::kF32, "float32", {kDLFloat, 32, 1}},
-                                 {Dtype::kF16, "float16", {kDLFloat, 16, 1}},
-                                 {Dtype::kBF16, "bfloat16", {kDLBfloat, 16, 1}},
-                                 {Dtype::kInt32, "int32", {kDLInt, 32, 1}},
-                                 {Dtype::kInt8, "int8 or uint8", {kDLInt, 8, 1}},
-                                 {Dtype::kE4M3, "float8_e4m3fn or uint8", {10, 8, 1}},
-                                 {Dtype::kE5M2, "float8_e5m2 or uint8", {12, 8, 1}},
-                                 {Dtype::kE8M0, "float8_e8m0fnu or uint8", {14, 8, 1}},
-                                 {Dtype::kE2M1, "float4_e2m1fn_x2 or uint8", {17, 4, 2}}};
+constexpr DlpackType kTypes[] = {{Dtype::kF32, {kDLFloat, 32, 1}, "float32"},
+                                 {Dtype::kF16, {kDLFloat, 16, 1}, "float16"},
+                                 {Dtype::kBF16, {kDLBfloat, 16, 1}, "bfloat16"},
+                                 {Dtype::kInt32, {kDLInt, 32, 1}, "int32"},
+                                 {Dtype::kInt8, {kDLInt, 8, 1}, "int8 or uint8"},
+                                 {Dtype::kE4M3, {10, 8, 1}, "float8_e4m3fn or uint8"},
+                                 {Dtype::kE5M2, {12, 8, 1}, "float8_e5m2 or uint8"},
+                                 {Dtype::kE8M0, {14, 8, 1}, "float8_e8m0fnu or uint8"},
+                                 {Dtype::kE2M1, {17, 4, 2}, "float4_e2m1fn_x2 or uint8"}};
 
 bool operator==(const DLDataType& a, const DLDataType& b) {
   return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;

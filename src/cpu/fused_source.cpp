@@ -43,7 +43,7 @@ void scale(Values& values, int count, float factor) {
 // Sixteen running sums, so that the compiler may vectorize it without reordering anything.
 float dot(const Values& a, const Values& b, int count) {
   std::array<float, 16> sums{};
-  for (int first = 0; first < count; first += 16) {
+  for (int first = 0; first + 16 <= count; first += 16) {
     for (int i = 0; i < 16; ++i) sums[i] += a.at[first + i] * b.at[first + i];
   }
   return std::accumulate(sums.begin(), sums.end(), 0.0f);
@@ -88,7 +88,7 @@ float recompute(const FusedProblem& problem, ActivateLoop forward, const Site& s
   in.activate(problem, forward, site.count, &y);
   // A sweep by output meets each column of y twice; the gate's turn counts.
   std::array<uint32_t, kStrip> targets;
-  Values dy;
+  Values dy{};
   for (int i = 0; i < padded(site.count); ++i) {
     const bool counts = i < site.count && columns.halves[i] == kGateHalf;
     targets[i] = counts ? columns.y[i] : kNoColumn;

@@ -68,12 +68,14 @@ GF_DEVICE void backward_piece(const FusedProblem& problem, const Sweep& sweep, c
       out.planes[kUpHalf][i] = gradients.dup;
     }
   });
-  if (!Source::kGeneral || !sweep.by_output) return;
-  GF_UNROLL
-  for (int i = 0; i < kPiece; ++i) {
-    int half = 0;
-    sweep.source_column(problem, site.column + i, half);
-    if (half == kUpHalf) out.planes[0][i] = out.planes[kUpHalf][i];
+  if constexpr (Source::kGeneral) {
+    if (!sweep.by_output) return;
+    GF_UNROLL
+    for (int i = 0; i < kPiece; ++i) {
+      int half = 0;
+      sweep.source_column(problem, site.column + i, half);
+      if (half == kUpHalf) out.planes[0][i] = out.planes[kUpHalf][i];
+    }
   }
 }
 

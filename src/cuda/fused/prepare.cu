@@ -15,7 +15,7 @@ struct PrepareArguments {
 
 GF_DEVICE void clear(const ByteRange& range) {
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  const int64_t head = min_of<int64_t>(-reinterpret_cast<uintptr_t>(range.data) % 16, range.bytes);
+  const auto head = min_of<int64_t>(-reinterpret_cast<uintptr_t>(range.data) % 16, range.bytes);
   const int64_t vectors = (range.bytes - head) / 16;
   const uint32_t zeros[4] = {};
   for (int64_t i = thread; i < vectors; i += int64_t{gridDim.x} * blockDim.x) {

@@ -43,10 +43,11 @@ GF_DEVICE uint32_t* run_table() {
          (threadIdx.x - lane_id()) * kMostTurns;
 }
 
-template <int kBytes, bool kWhole>
-GF_DEVICE void store_bytes(std::byte* address, const uint32_t* words, int count) {
+// Stores the first `count` of kBytes bytes, at any alignment.
+template <int kBytes>
+GF_DEVICE void store_some(std::byte* address, const uint32_t* words, int count) {
   const auto misalignment = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(address));
-  if (kWhole || (count == kBytes && misalignment % kBytes == 0))
+  if (count == kBytes && misalignment % kBytes == 0)
     return ptx::store_global<kBytes>(address, words);
   GF_UNROLL
   for (int first = 0; first < kBytes; first += 4) {
@@ -59,6 +60,11 @@ GF_DEVICE void store_bytes(std::byte* address, const uint32_t* words, int count)
     for (int i = first; i < min_of(count, first + 4); ++i, word >>= 8)
       address[i] = static_cast<std::byte>(word);
   }
+}
+
+template <int kBytes, bool kWhole>
+GF_DEVICE void store_bytes(std::byte* address, const uint32_t* words, int count) {
+  kWhole ? ptx::store_global<kBytes>(address, words) : store_some<kBytes>(address, words, count);
 }
 
 // Stores cast(value * multiplier_of(turn, values)). The whole warp must call it, and calls that.
