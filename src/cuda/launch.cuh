@@ -45,7 +45,8 @@ cudaError_t launch(void (*kernel)(Arguments), const Arguments& arguments, dim3 b
                    const Queue& queue, int shared_bytes = 0) {
   if (shared_bytes > (40 << 10)) {  // the default limit is 48 KiB, static arrays included
     const cudaError_t status =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
+        cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                             cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
     if (status != cudaSuccess) return status;
   }
   cudaLaunchAttribute attribute{};

@@ -107,7 +107,8 @@ TEST_P(DependentLaunch, IsUsedExactlyWhenOnAndCompiledIn) {
   size_t edges = 1;
   ASSERT_EQ(cudaGraphGetEdges(graph, &from, &to, &edge, &edges), cudaSuccess);
   cudaFuncAttributes built{};
-  ASSERT_EQ(cudaFuncGetAttributes(&built, slow_producer), cudaSuccess);
+  ASSERT_EQ(cudaFuncGetAttributes(&built, reinterpret_cast<const void*>(slow_producer)),
+            cudaSuccess);
   EXPECT_EQ(edge.type == cudaGraphDependencyTypeProgrammatic, GetParam() && built.ptxVersion >= 90);
   cudaGraphDestroy(graph);
 }

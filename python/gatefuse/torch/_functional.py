@@ -22,7 +22,8 @@ from gatefuse.torch._tensors import TORCH
 def _forward(
     spec: Spec, gate: Any, up: Any, out: Any, dtype: Any, extras: Mapping[str, Any]
 ) -> Any:
-    if _fused.is_needed(extras, gate, up):
+    maybe_fused = extras or isinstance(gate, Quantized) or isinstance(up, Quantized)
+    if maybe_fused and _fused.is_needed(extras, gate, up):  # the usual call skips that function
         return fused_forward(spec, gate, up, out, dtype, extras)
     direct = gate is not None and is_direct(gate, up, out)
     if not direct:

@@ -152,10 +152,7 @@ inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* device, int) {
   return answer(device, {"emulator", 9, 0});
 }
-template <class Kernel>
-cudaError_t cudaFuncSetAttribute(Kernel, int, int) {
-  return cudaSuccess;
-}
+inline cudaError_t cudaFuncSetAttribute(const void*, int, int) { return cudaSuccess; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "an emulated error"; }
 
