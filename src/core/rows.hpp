@@ -16,9 +16,10 @@ GF_INLINE int count_within(uint32_t first, uint32_t end, int most) {
 struct alignas(16) RowTile {
   uint32_t expert = 0;
   uint32_t first_row = 0;
-  uint32_t position = 0;      // of the first row, along a line of the transpose
-  uint16_t live = 0;          // rows
-  uint16_t opens_expert = 0;  // not a bool, which would leave a byte of the table unwritten
+  uint32_t position = 0;  // of the first row, along a line of the transpose
+  uint16_t live = 0;      // rows
+  bool opens_expert = false;
+  uint8_t unused = 0;  // in place of padding, so that every byte of the table is written
 };
 
 // Some adjacent columns of one row.
@@ -55,7 +56,7 @@ struct Rows {
       live = counts[expert] < 0 ? 0 : min_of<uint32_t>(counts[expert], capacity);
     live = live > position ? min_of(live - position, kTile) : 0;
     return {expert, expert * capacity + position, position, static_cast<uint16_t>(live),
-            static_cast<uint16_t>(position == 0)};
+            position == 0};
   }
 
   // At most `most` columns, and none from `end` on.
@@ -83,7 +84,7 @@ struct Rows {
   GF_INLINE void enter_tiles(uint32_t expert, uint32_t begin, uint32_t end, uint32_t index) const {
     for (uint32_t row = begin; row < end; row += kTile, ++index) {
       table[index] = {expert, row, index * kTile, static_cast<uint16_t>(min_of(end - row, kTile)),
-                      static_cast<uint16_t>(row == begin)};
+                      row == begin};
     }
   }
 };
