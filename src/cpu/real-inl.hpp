@@ -45,6 +45,8 @@ struct Real {
 };
 
 struct Mask {
+  GF_INLINE Mask() {}  // NOLINT(modernize-use-equals-default): as for Real
+
   hn::Mask<decltype(kFloats)> v[kVectors];
 };
 
