@@ -21,6 +21,7 @@ test: $(VENV)/.test build sanitized
 
 test-full: test
 	tools/test_wheels.sh
+	tools/test_cutlass.sh
 
 test-gpu: $(VENV)/.test build
 	tools/test_gpu.sh build/python/tests/cpp tests/gpu_record.txt

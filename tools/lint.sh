@@ -21,7 +21,7 @@ tidy() {
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-unknown-warning-option "$@" \
     2> >(grep -v 'warnings\? generated' >&2)
 }
-units -v '^bindings/|^tests/cpp/.*\.cu$' | tidy -p build/sanitized
+units -v '^bindings/|^examples/cutlass/|^tests/cpp/.*\.cu$' | tidy -p build/sanitized
 # GPU-only tests are host code but for a few lines, so the toolkit's headers read them as C++.
 if nvcc=$(command -v nvcc); then
   for unit in $(units '^tests/cpp/.*\.cu$'); do
@@ -29,5 +29,10 @@ if nvcc=$(command -v nvcc); then
       -isystem "$(dirname "$nvcc")/../include" -include device_launch_parameters.h \
       '-D__nanosleep(ns)=(void)(ns)'
   done
+  # gemms.cu is left out: CUTLASS's kernels do not parse as C++, nor CUDA 13 as clang 14's CUDA.
+  cutlass=$(tools/test_cutlass.sh --headers)
+  clang-tidy --quiet examples/cutlass/main.cu -- -x c++ -std=c++20 -Iinclude -DGF_NO_UNROLL \
+    -isystem "$cutlass" -isystem "$(dirname "$nvcc")/../include" \
+    -isystem "$(dirname "$nvcc")/../include/cccl" -include device_launch_parameters.h
 fi
 units '^bindings/' | tidy -p build/python
