@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench import cpu, gpu, quant, report
+from bench import cpu, gpu, layers, products, quant, report
 
 CPU_SUITES = {"cpu": cpu.elementwise, "cpu-quant": quant.on_cpu}
 SUITES = {
@@ -17,6 +17,14 @@ SUITES = {
     "tokens": gpu.token_counts,
     "call": gpu.python_call,
     "quant": quant.on_gpu,
+    "linear": products.against_cublas,
+    "linear-activations": products.activations,
+    "linear-sweep": products.sweep,
+    "decode": products.decoding,
+    "grouped": products.experts,
+    "fp8": products.fp8,
+    "mlp": layers.dense,
+    "moe": layers.experts,
     **CPU_SUITES,
 }
 

@@ -13,6 +13,8 @@ from bench.timing import Times
 
 Row = dict[str, Any]
 
+FLOOR = "product alone"  # like the copy, a bound and no contender
+
 
 def _label(value: Any) -> str:
     if isinstance(value, tuple):
@@ -33,7 +35,7 @@ def share_of_copy(result: Row) -> float | None:
 def speedup(result: Row) -> float | None:
     """Against the fastest other contender."""
     times = result["times"]
-    others = [time["us"] for name, time in times.items() if name not in ("gatefuse", "copy")]
+    others = [time["us"] for name, time in times.items() if name not in ("gatefuse", "copy", FLOOR)]
     return min(others) / times["gatefuse"]["us"] if others else None
 
 
@@ -75,7 +77,13 @@ def machine() -> dict[str, str]:
         result["GPU"] = torch.cuda.get_device_name()
     result["gatefuse"] = gatefuse.__version__
     installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    for package in ("torch", "liger-kernel", "flashinfer-python", "transformer-engine"):
+    for package in (
+        "torch",
+        "liger-kernel",
+        "flashinfer-python",
+        "transformer-engine",
+        "transformers",
+    ):
         if package in installed:
             result[package] = installed[package]
     return result

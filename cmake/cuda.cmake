@@ -26,5 +26,10 @@ if(GATEFUSE_STRICT)
 endif()
 target_compile_options(gatefuse_flags INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 
-gatefuse_shared_library(gatefuse_cuda ${cuda_sources})
+# wgmma exists on sm_90a alone, so these are built for it whatever the other architectures are.
+add_library(gatefuse_sm90 OBJECT ${sm90_sources})
+target_link_libraries(gatefuse_sm90 PRIVATE gatefuse_flags)
+set_target_properties(gatefuse_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+
+gatefuse_shared_library(gatefuse_cuda ${cuda_sources} $<TARGET_OBJECTS:gatefuse_sm90>)
 set_target_properties(gatefuse_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)

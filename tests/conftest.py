@@ -60,6 +60,8 @@ def torch_device(request):
 def pytest_make_parametrize_id(val):
     if isinstance(val, gatefuse.Activation):
         return "-".join([val.name, *(f"{value:g}" for value in val.params.values())])
+    if type(val).__name__ == "Path" and hasattr(val, "fused"):
+        return f"{val.kernel}-{val.depth_slices}" if val.fused else "unfused"
     if isinstance(val, dict):
         return "-".join(str(value).replace(" ", "") for value in val.values())
     return getattr(val, "name", None)

@@ -2,6 +2,7 @@
 // linked against none. python/gatefuse/_native.pyi describes the arguments.
 
 #include "arguments.hpp"
+#include "linear_call.hpp"
 #include "named_call.hpp"
 
 namespace gatefuse::python {
@@ -87,6 +88,7 @@ NB_MODULE(_native, module) {
   module.def("activations", activations);
   module.def("find_activation", [](const char* name) { return gf::Activation(name).id; });
   module.def("run", run_named_call);
+  module.def("linear", run_linear_call);
   module.def("backend_info", backend_info);
   module.def("forward", forward, nb::arg(), optional, nb::arg(), nb::arg(), nb::arg());
   module.def("backward", backward, nb::arg(), nb::arg(), optional, nb::arg(), optional, nb::arg(),

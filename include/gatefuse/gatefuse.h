@@ -186,13 +186,51 @@ typedef struct gf_options {
   const gf_output* y; /* the forward result, computed again; never quantized */
 } gf_options;
 
+/* The kernels of the matrix products. A tile is tokens x sums, and needs Hopper (sm_90). */
+typedef enum gf_kernel {
+  GF_KERNEL_AUTO = 0,
+  GF_KERNEL_DECODE = 1, /* forward, up to 64 tokens, on any GPU */
+  GF_KERNEL_64X128 = 2,
+  GF_KERNEL_128X128 = 3,
+  GF_KERNEL_128X192 = 4,
+  GF_KERNEL_128X256 = 5 /* forward, FP8 */
+} gf_kernel;
+
+/* What only the matrix products take. NULL gives the defaults. */
+typedef struct gf_linear_options {
+  size_t struct_size;
+  int32_t kernel;         /* a gf_kernel, to force one */
+  int32_t depth_slices;   /* to force a split of the depth, which GF_KERNEL_64X128 can do */
+  int64_t zero_dead_rows; /* non-zero: the rows of no expert become zero in each plain result */
+
+  /* For FP8 operands. */
+  const gf_scales* x_scales; /* of x, or of dy */
+  const gf_scales* w_scales; /* of w_gate, or of w */
+  const gf_scales* w_up_scales;
+
+  /* Forward: saves what was activated, biases included. Each row has its gates, then any ups. */
+  const gf_output* preact;
+
+  /* Backward: the activation's gradient is taken of alpha * dy w + beta * source. A source is for
+   * GF_LAYOUT_UNGATED, and is not read if beta is zero. By default alpha is 1 and beta is 0. */
+  const DLTensor* source;
+  const float* alpha; /* on the host, read during the call */
+  const float* beta;
+  const DLTensor* device_alpha; /* or else single float32 values, read by the kernel */
+  const DLTensor* device_beta;
+} gf_linear_options;
+
 /* Calls task(task_state, i) once for each i in [0, count), on any threads, and then returns. */
 typedef void (*gf_parallel_for)(void* state, int32_t count,
                                 void (*task)(void* task_state, int32_t i), void* task_state);
 
 typedef struct gf_plan {
   size_t struct_size;
-  size_t workspace_bytes; /* zero, except for sums, row offsets and scales that take two passes */
+  size_t workspace_bytes; /* zero, except for sums, experts and scales that take two passes */
+  /* The rest is for the matrix products. */
+  int32_t kernel; /* a gf_kernel */
+  int32_t depth_slices;
+  int64_t faster; /* zero if cuBLAS and then gf_forward or gf_backward should take less time */
 } gf_plan;
 
 /* How a call runs; it never changes the result. NULL gives the defaults. */
@@ -206,7 +244,8 @@ typedef struct gf_context {
   /* Scratch memory on the tensors' device, on a multiple of 16 bytes. It needs no clearing. */
   void* workspace;
   size_t workspace_bytes;
-  /* If set, the call only checks its arguments and fills this in. Addresses are not looked at. */
+  /* If set, the call only checks its arguments and fills this in. Addresses may be null, and
+   * count only for their alignment. */
   gf_plan* plan;
 } gf_context;
 
@@ -220,6 +259,23 @@ GF_API gf_status gf_forward(const DLTensor* gate, const DLTensor* up, const gf_o
 GF_API gf_status gf_backward(const DLTensor* dy, const DLTensor* gate, const DLTensor* up,
                              const gf_output* dgate, const gf_output* dup,
                              const gf_options* options, const gf_context* context);
+
+/* y = f(x w_gate^T + gate_bias) * v(x w_up^T + up_bias), in one kernel. x is [..., depth], and the
+ * weights are [width, depth], or [experts, width, depth] with row_counts or row_offsets. For packed
+ * or ungated weights `w_up` is NULL, and options.layout describes the rows of `w_gate`.
+ *
+ * This and the next return GF_UNSUPPORTED, with the reason, where no kernel applies. */
+GF_API gf_status gf_linear_forward(const DLTensor* x, const DLTensor* w_gate, const DLTensor* w_up,
+                                   const gf_output* y, const gf_options* options,
+                                   const gf_linear_options* linear, const gf_context* context);
+
+/* gf_backward(dy w, gate, up, ...), in one kernel. `w` is the next layer's weights as they are
+ * stored, [depth, width] or [experts, depth, width]; in FP8 it is their transpose. `dgate` and
+ * `dup` may be exactly the memory of gate, up or the source. */
+GF_API gf_status gf_linear_backward(const DLTensor* dy, const DLTensor* w, const DLTensor* gate,
+                                    const DLTensor* up, const gf_output* dgate,
+                                    const gf_output* dup, const gf_options* options,
+                                    const gf_linear_options* linear, const gf_context* context);
 
 /* y = x, quantized. `options` may be NULL, and has no activation or layout. */
 GF_API gf_status gf_quantize(const DLTensor* x, const gf_output* y, const gf_options* options,

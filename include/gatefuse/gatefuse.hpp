@@ -108,6 +108,10 @@ struct Output : gf_output {
   Output(const Tensor& tensor) : Output(static_cast<const DLTensor&>(tensor)) {}
 };
 
+struct LinearOptions : gf_linear_options {
+  LinearOptions() : gf_linear_options{} { struct_size = sizeof(gf_linear_options); }
+};
+
 struct Context : gf_context {
   explicit Context(void* cuda_stream = nullptr) : gf_context{} {
     struct_size = sizeof(gf_context);
@@ -137,6 +141,20 @@ inline void backward(const DLTensor& dy, const DLTensor& gate, const DLTensor& u
 inline void backward(const DLTensor& dy, const DLTensor& x, const Output& dx,
                      const Options& options, const Context& context = Context()) {
   check(gf_backward(&dy, &x, nullptr, &dx, nullptr, &options, &context));
+}
+
+// `w_up` is null for packed or ungated weights, and `up` and `dup` likewise.
+inline void linear_forward(const DLTensor& x, const DLTensor& w_gate, const DLTensor* w_up,
+                           const Output& y, const Options& options,
+                           const LinearOptions& linear = {}, const Context& context = Context()) {
+  check(gf_linear_forward(&x, &w_gate, w_up, &y, &options, &linear, &context));
+}
+
+inline void linear_backward(const DLTensor& dy, const DLTensor& w, const DLTensor& gate,
+                            const DLTensor* up, const Output& dgate, const Output* dup,
+                            const Options& options, const LinearOptions& linear = {},
+                            const Context& context = Context()) {
+  check(gf_linear_backward(&dy, &w, &gate, up, &dgate, dup, &options, &linear, &context));
 }
 
 inline void quantize(const DLTensor& x, const Output& y, const Context& context = Context()) {

@@ -85,7 +85,7 @@ class Framework(ABC, Generic[Array]):
         if y is None:
             y = self.new_y(spec, gate, up, dtype)
         y_view = self._describe_output(y, dtype)
-        _native.forward(gate_view, up_view, y_view, _options(spec), self.context(gate_view[4]))
+        _native.forward(gate_view, up_view, y_view, options_of(spec), self.context(gate_view[4]))
         return y
 
     def backward(
@@ -105,10 +105,16 @@ class Framework(ABC, Generic[Array]):
             up_view,
             self._describe_output(dgate, dtype),
             None if dup is None else self._describe_output(dup, dtype),
-            _options(spec),
+            options_of(spec),
             self.context(gate_view[4]),
         )
         return [dgate] if dup is None else [dgate, dup]
+
+    def describe_all(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+    ) -> dict[str, _native.Tensor]:
+        views = {name: self.describe(x, name, False, True) for name, x in inputs.items()}
+        return views | {name: self.describe(x, name, True, True) for name, x in outputs.items()}
 
     def run(
         self,
@@ -119,13 +125,16 @@ class Framework(ABC, Generic[Array]):
         quants: Mapping[str, Sequence[float]],
     ) -> None:
         """Any call, with its tensors by name."""
-        views = {name: self.describe(x, name, False, True) for name, x in inputs.items()}
-        views |= {name: self.describe(x, name, True, True) for name, x in outputs.items()}
+        views = self.describe_all(inputs, outputs)
         name, like = next(iter(outputs.items()))
-        arguments = quants, _options(spec) if spec else (0, (), 0, 0), self.context(views[name][4])
+        arguments = (
+            quants,
+            options_of(spec) if spec else (0, (), 0, 0),
+            self.context(views[name][4]),
+        )
         if needed := _native.run(function, views, *arguments):
             workspace = self.empty(like, (needed,), self.named("uint8"))
-            views["workspace"] = self.describe(workspace, "workspace", True, True)
+            views |= self.describe_all({}, {"workspace": workspace})
             _native.run(function, views, *arguments)
 
     # A framework that traces its calls puts an operator in between.
@@ -144,5 +153,5 @@ class Framework(ABC, Generic[Array]):
         return view
 
 
-def _options(spec: Spec) -> _native.Options:
+def options_of(spec: Spec) -> _native.Options:
     return DEFINITIONS[spec.act].id, spec.params, spec.layout, spec.block_size

@@ -40,3 +40,22 @@ def run(
     context: Context,
     /,
 ) -> int: ...
+
+# gf_kernel, depth slices, alpha, beta, whether to zero dead rows.
+LinearSettings: TypeAlias = tuple[int, int, float, float, bool]
+# Whether it ran, gf_kernel, depth slices, bytes of "workspace", and why it cannot run or is slower.
+LinearOutcome: TypeAlias = tuple[bool, int, int, int, str]
+
+# A matrix product. It runs if `run` is set, a kernel applies, that is faster or `forced`, and any
+# workspace is there.
+def linear(
+    backward: bool,
+    tensors: dict[str, Tensor],
+    quants: Mapping[str, Sequence[float]],
+    options: Options,
+    settings: LinearSettings,
+    context: Context,
+    run: bool,
+    forced: bool,
+    /,
+) -> LinearOutcome: ...

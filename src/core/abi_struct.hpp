@@ -36,6 +36,14 @@ Struct read_struct(const Struct* given, const char* name) {
   return result;
 }
 
+// Whether any field from `first` on is set.
+template <class Struct, class Field>
+bool any_set_from(const Struct& value, const Field& first) {
+  const auto* const end = reinterpret_cast<const unsigned char*>(&value + 1);
+  return std::any_of(reinterpret_cast<const unsigned char*>(&first), end,
+                     [](unsigned char byte) { return byte != 0; });
+}
+
 template <class Struct>
 void write_struct(Struct value, Struct* target, const char* name) {
   value.struct_size = checked_size(target, name);

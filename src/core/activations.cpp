@@ -79,7 +79,12 @@ const gf_activation_info& find_activation(int id) {
          ", which names no activation. Get an id from gf_activation_find.");
 }
 
-Params resolve_params(const gf_activation_info& info, const gf_activation& given) {
+Params read_activation(const gf_options& options) {
+  const gf_activation& given = options.activation;
+  const gf_activation_info& info = find_activation(given.id);
+  if (options.layout == GF_LAYOUT_UNGATED && info.up_formula != nullptr) {
+    refuse(info.name, " has no ungated form, since it also transforms up. Use it gated.");
+  }
   if (given.param_count < 0 || given.param_count > info.param_count) {
     refuse("options.activation.param_count is ", given.param_count, ", but ", info.name, " takes ",
            info.param_count, " parameters.");

@@ -13,7 +13,7 @@ std::span<const gf_activation_info> activations();
 const gf_activation_info& find_activation(std::string_view name);
 const gf_activation_info& find_activation(int id);
 
-// Checks the given parameters and fills in the defaults.
-Params resolve_params(const gf_activation_info& info, const gf_activation& given);
+// Checks the activation against the layout, and returns its parameters with the defaults filled in.
+Params read_activation(const gf_options& options);
 
 }  // namespace gatefuse

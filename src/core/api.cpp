@@ -6,7 +6,9 @@
 #include "core/call.hpp"
 #include "core/error.hpp"
 #include "core/fused_call.hpp"
+#include "core/linear/plan.hpp"
 #include "core/quant_arguments.hpp"
+#include "core/workspace.hpp"
 
 namespace gatefuse {
 namespace {
@@ -45,21 +47,40 @@ class Runner {
     const Call call = read_call(arguments, reader_);
     if (call.is_fused()) {
       const FusedProblem problem = fused_problem(call, reader_, context_);
-      if (!answer_plan(problem.workspace_bytes)) submit(&Backend::fused, problem);
-    } else if (!answer_plan(0) && call.tensors[kGate].elements > 0) {
+      if (!answer_plan({.workspace_bytes = problem.workspace_bytes}))
+        submit(&Backend::fused, problem);
+    } else if (!answer_plan({}) && call.tensors[kGate].elements > 0) {
       submit(&Backend::elementwise, elementwise_problem(call));
     }
   }
 
+  void multiply(const LinearArguments& arguments) {
+    LinearCall call{reader_};
+    read_linear_call(arguments, call);
+    const DLDevice device = reader_.device();
+    const Backend& backend = backend_for(device.device_type);
+    if (backend.linear == nullptr) {
+      fail(GF_UNSUPPORTED, "the tensors are on the CPU, where gatefuse has no matrix product. Use ",
+           "your own, with gf_forward or gf_backward.");
+    }
+    Card card;
+    succeed(backend.inspect(device.device_id, card));
+    const gf_plan plan = plan_linear(call, card);
+    if (answer_plan(plan)) return;
+    assign_workspace(call.problem, read_workspace(context_, plan.workspace_bytes, call.ledger));
+    call.ledger.check_overlap();
+    submit(&Backend::linear, call.problem);
+  }
+
   void update_scale(const ScaleUpdateArguments& arguments) {
     const ScaleUpdate update = read_scale_update(arguments, reader_);
-    if (!answer_plan(0) && update.count > 0) submit(&Backend::update_scales, update);
+    if (!answer_plan({}) && update.count > 0) submit(&Backend::update_scales, update);
   }
 
  private:
-  bool answer_plan(size_t workspace_bytes) {
+  bool answer_plan(const gf_plan& plan) {
     if (context_.plan == nullptr) return false;
-    write_struct(gf_plan{.workspace_bytes = workspace_bytes}, context_.plan, "context.plan");
+    write_struct(plan, context_.plan, "context.plan");
     return true;
   }
 
@@ -114,6 +135,24 @@ gf_status gf_backward(const DLTensor* dy, const DLTensor* gate, const DLTensor* 
                          .dgate = dgate,
                          .dup = dup,
                          .options = options});
+  });
+}
+
+gf_status gf_linear_forward(const DLTensor* x, const DLTensor* w_gate, const DLTensor* w_up,
+                            const gf_output* y, const gf_options* options,
+                            const gf_linear_options* linear, const gf_context* context) {
+  return guarded(__func__, [&] {
+    Runner(context).multiply({Direction::kForward, x, {w_gate, w_up}, {}, {y}, options, linear});
+  });
+}
+
+gf_status gf_linear_backward(const DLTensor* dy, const DLTensor* w, const DLTensor* gate,
+                             const DLTensor* up, const gf_output* dgate, const gf_output* dup,
+                             const gf_options* options, const gf_linear_options* linear,
+                             const gf_context* context) {
+  return guarded(__func__, [&] {
+    Runner(context).multiply(
+        {Direction::kBackward, dy, {w}, {gate, up}, {dgate, dup}, options, linear});
   });
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/fused_problem.hpp"
+#include "core/linear/problem.hpp"
 #include "core/problem.hpp"
 #include "core/scale_update.hpp"
 
@@ -17,7 +18,7 @@ template <class Work>
 using Run = Outcome (*)(const Work& work, int device_id, const gf_context& context);
 
 inline constexpr size_t kProblemBytes =
-    sizeof(Problem) + sizeof(FusedProblem) + sizeof(ScaleUpdate);
+    sizeof(Problem) + sizeof(FusedProblem) + sizeof(ScaleUpdate) + sizeof(LinearProblem);
 
 struct Backend {
   // These two come first and never move, so that a table from another build is recognized.
@@ -29,6 +30,9 @@ struct Backend {
   Run<Problem> elementwise = nullptr;
   Run<FusedProblem> fused = nullptr;
   Run<ScaleUpdate> update_scales = nullptr;
+  // A back end without matrix products leaves these two null.
+  Outcome (*inspect)(int device_id, Card& card) = nullptr;
+  Run<LinearProblem> linear = nullptr;
 };
 
 const Backend& cpu_backend();

@@ -9,24 +9,12 @@
 namespace gatefuse {
 namespace {
 
-// Whether any field from `first` on is set.
-template <class Struct, class Field>
-bool any_set_from(const Struct& value, const Field& first) {
-  const auto* const end = reinterpret_cast<const unsigned char*>(&value + 1);
-  return std::any_of(reinterpret_cast<const unsigned char*>(&first), end,
-                     [](unsigned char byte) { return byte != 0; });
-}
-
-void read_activation(const Arguments& arguments, Call& call) {
+void read_options(const Arguments& arguments, Call& call) {
   gf_options& options = call.options;
   if (arguments.function == Function::kForward || arguments.function == Function::kBackward) {
     options = read_struct(arguments.options, "options");
-    const gf_activation_info& activation = find_activation(options.activation.id);
-    call.activation = activation.id;
-    call.params = resolve_params(activation, options.activation);
-    if (options.layout == GF_LAYOUT_UNGATED && activation.up_formula != nullptr) {
-      refuse(activation.name, " has no ungated form, since it also transforms up. Use it gated.");
-    }
+    call.activation = options.activation.id;
+    call.params = read_activation(options);
     return;
   }
   if (arguments.options != nullptr) options = read_struct(arguments.options, "options");
@@ -146,7 +134,7 @@ bool Call::is_fused() const {
 
 Call read_call(const Arguments& arguments, TensorReader& reader) {
   Call call{arguments.function};
-  read_activation(arguments, call);
+  read_options(arguments, call);
   read_input(call, reader, kGate, arguments.gate, call.activation != 0 ? "gate" : "x",
              call.options.gate_scales);
   if (arguments.up != nullptr) {

@@ -18,10 +18,15 @@ struct Failure : std::runtime_error {
 };
 
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(gf_status status, const Parts&... parts) {
+[[gnu::cold]] std::string join(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
-  throw Failure(status, message.str());
+  return message.str();
+}
+
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(gf_status status, const Parts&... parts) {
+  throw Failure(status, join(parts...));
 }
 
 // A message names the argument, the value found, the rule and the way out.

@@ -7,6 +7,7 @@
 #include "cuda/device.cuh"
 #include "cuda/fused/steps.cuh"
 #include "cuda/kernels.cuh"
+#include "cuda/linear/steps.cuh"
 
 namespace gatefuse::cuda {
 namespace {
@@ -59,6 +60,22 @@ cudaError_t run_fused(const FusedProblem& problem, const Queue& queue) {
   return status == cudaSuccess ? finish_sums(problem, last, queue) : status;
 }
 
+Outcome inspect(int device_id, Card& card) {
+  cudaError_t status =
+      cudaDeviceGetAttribute(&card.major, cudaDevAttrComputeCapabilityMajor, device_id);
+  if (status == cudaSuccess)
+    status =
+        cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device_id);
+  return outcome_of(status, device_id);
+}
+
+cudaError_t run_linear(const LinearProblem& problem, const Queue& queue) {
+  cudaError_t status = prepare_linear(problem, queue);
+  if (status == cudaSuccess && problem.tokens > 0)
+    status = (problem.kernel == GF_KERNEL_DECODE ? decode : multiply_tiles)(problem, queue);
+  return status == cudaSuccess ? finish_linear(problem, queue) : status;
+}
+
 template <class Work, cudaError_t (*kLaunch)(const Work&, const Queue&)>
 Outcome on_device(const Work& work, int device_id, const gf_context& context) {
   DeviceScope scope;
@@ -70,7 +87,9 @@ Outcome on_device(const Work& work, int device_id, const gf_context& context) {
 constexpr Backend kBackend{.describe = describe,
                            .elementwise = on_device<Problem, stream>,
                            .fused = on_device<FusedProblem, run_fused>,
-                           .update_scales = on_device<ScaleUpdate, update_scales>};
+                           .update_scales = on_device<ScaleUpdate, update_scales>,
+                           .inspect = inspect,
+                           .linear = on_device<LinearProblem, run_linear>};
 
 }  // namespace
 }  // namespace gatefuse::cuda

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cuda/ptx/dependency.cuh"
@@ -22,8 +23,8 @@ inline constexpr unsigned kAllLanes = ~0U;
 
 GF_DEVICE uint32_t lane_id() { return threadIdx.x % kWarpSize; }
 
-// The most dynamic shared memory that a kernel asks for. With its static arrays, that stays within
-// the 99 KiB that every card from sm_80 on has.
+// The most dynamic shared memory that a kernel for all cards asks for. With its static arrays, that
+// stays within the 99 KiB that every card from sm_80 on has.
 inline constexpr int kMaxSharedBytes = 96 << 10;
 
 // Every kernel calls this before it touches global memory. Releasing the next kernel only after the
@@ -44,9 +45,9 @@ template <class Arguments>
 cudaError_t launch(void (*kernel)(Arguments), const Arguments& arguments, dim3 blocks, int threads,
                    const Queue& queue, int shared_bytes = 0) {
   if (shared_bytes > (40 << 10)) {  // the default limit is 48 KiB, static arrays included
-    const cudaError_t status =
-        cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                             cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
+    const cudaError_t status = cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                                                    cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                    std::max(shared_bytes, kMaxSharedBytes));
     if (status != cudaSuccess) return status;
   }
   cudaLaunchAttribute attribute{};

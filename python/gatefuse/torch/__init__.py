@@ -23,10 +23,24 @@ from gatefuse.torch._functional import (
     update_scale,
 )
 from gatefuse.torch._fused import Quantized
+from gatefuse.torch._linear.functions import (
+    gated_linear,
+    gated_mlp,
+    linear_act,
+    linear_dact,
+    linear_dglu,
+    which_path,
+)
+from gatefuse.torch._linear.modules import GatedMLP, LayerNormMLP
+from gatefuse.torch._linear.moe import moe_mlp
+from gatefuse.torch._linear.path import Path
 from gatefuse.torch._tensors import get_num_threads
 
 __all__ = [
     "Activation",
+    "GatedMLP",
+    "LayerNormMLP",
+    "Path",
     "Quant",
     "Quantized",
     "activate",
@@ -34,11 +48,18 @@ __all__ = [
     "activations",
     "backends",
     "dequantize",
+    "gated_linear",
+    "gated_mlp",
     "get_num_threads",
     "glu",
     "glu_backward",
+    "linear_act",
+    "linear_dact",
+    "linear_dglu",
+    "moe_mlp",
     "quantize",
     "set_num_threads",
     "set_pdl",
     "update_scale",
+    "which_path",
 ]

@@ -12,13 +12,16 @@ from gatefuse._spec import Spec
 from gatefuse.torch import _ops
 from gatefuse.torch._autograd import refuse_second_derivative
 from gatefuse.torch._dispatch import check_tensors, is_direct, needs_gradient, refuse_gradient
+from gatefuse.torch._linear import products
 from gatefuse.torch._tensors import TORCH, PyTorch
 
 _QUANT_FIELDS = 9
 
 
 def _run(function: str, spec: Spec | None, inputs: Any, outputs: Any, quants: Any) -> None:
-    TORCH.run(function, spec, inputs, outputs, quants)
+    (products.run if function in products.FUNCTIONS else TORCH.run)(
+        function, spec, inputs, outputs, quants
+    )
     increment_version(list(outputs.values()))
 
 

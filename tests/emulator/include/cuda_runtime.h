@@ -87,6 +87,7 @@ enum cudaError_t {
 };
 enum {
   cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrMultiProcessorCount,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaEnableDefault
@@ -143,8 +144,9 @@ inline cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
 inline cudaError_t cudaSetDevice(int device) {
   return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
 }
-inline cudaError_t cudaDeviceGetAttribute(int* multiprocessors, int, int) {
-  return answer(multiprocessors, 4);
+// Not Hopper, whose tiles are not emulated.
+inline cudaError_t cudaDeviceGetAttribute(int* value, int attribute, int) {
+  return answer(value, attribute == cudaDevAttrMultiProcessorCount ? 4 : 8);
 }
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
   return answer(attributes, {90});

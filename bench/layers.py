@@ -1,0 +1,153 @@
+"""Whole layers, forward and backward, with the memory that they take."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import gatefuse.torch as gf
+from bench import peers
+from bench.products import SHAPES, guess, normal
+from bench.report import Row, row
+from bench.timing import interleave, on_host
+
+Forward = Callable[..., Tensor]
+
+
+def _step(forward: Forward, inputs: Sequence[Tensor], dy: Tensor) -> Any:
+    return torch.autograd.grad(forward(*inputs), [x for x in inputs if x.requires_grad], dy)
+
+
+def _megabytes(forward: Forward, inputs: Sequence[Tensor], dy: Tensor) -> dict[str, int]:
+    """Beyond the inputs: what lasts between the passes, apart from y, and the peak."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    y = forward(*inputs)
+    kept = torch.cuda.memory_allocated() - before - y.nbytes
+    torch.autograd.grad(y, [x for x in inputs if x.requires_grad], dy)
+    return {
+        "kept MB": round(kept / 1e6),
+        "peak MB": round((torch.cuda.max_memory_allocated() - before) / 1e6),
+    }
+
+
+def compare(
+    ours: Mapping[str, Forward],
+    others: Mapping[str, Forward],
+    inputs: Sequence[Tensor],
+    microseconds: float,
+    **labels: Any,
+) -> Iterator[Row]:
+    """A row for each contender, against the fastest of the others."""
+    contenders, dy = {**ours, **others}, torch.randn_like(inputs[0])
+    wanted = _step(next(iter(others.values())), inputs, dy)
+    for name, forward in contenders.items():
+        for got, each in zip(_step(forward, inputs, dy), wanted, strict=True):
+            error = torch.dist(got, each) / each.norm()
+            assert error < (0.1 if "fp8" in name else 0.02), f"{name} differs by {error:.1%}"
+    del wanted, got, each
+    repeats = max(round(50000 / microseconds), 2)
+    steps = {
+        name: functools.partial(_step, forward, inputs, dy) for name, forward in contenders.items()
+    }
+    times = interleave(
+        {name: on_host(step, repeats, torch.cuda.synchronize) for name, step in steps.items()}, 5
+    )
+    best = min((times[name] for name in others), key=lambda time: time["us"])
+    for name, forward in contenders.items():
+        yield row(
+            {"gatefuse": times[name], "best peer": best},
+            **labels,
+            layer=name,
+            **_megabytes(forward, inputs, dy),
+        )
+
+
+def _eager(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    return F.linear(F.silu(F.linear(x, w_gate)) * F.linear(x, w_up), w_down)
+
+
+def _liger(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    return F.linear(LigerSiLUMulFunction.apply(F.linear(x, w_gate), F.linear(x, w_up)), w_down)
+
+
+def dense() -> Iterator[Row]:
+    mlp = functools.partial(gf.gated_mlp, act="silu")
+    ours = {
+        f"save={save}": functools.partial(mlp, save=save) for save in ("preact", "fp8", "input")
+    }
+    ours["fp8=True"] = functools.partial(mlp, fp8=True)
+    for shape in SHAPES:
+        torch.cuda.empty_cache()
+        tokens, depth, width = shape
+        sizes = (width, depth), (width, depth), (depth, width)
+        inputs = [normal(tokens, depth), *(normal(*size, sigma=size[1] ** -0.5) for size in sizes)]
+        others = {"eager": _eager, "compiled": peers.compiled(_eager)}
+        if peers.optional("liger_kernel"):
+            others["Liger"] = _liger
+        yield from compare(
+            ours, others, [x.requires_grad_() for x in inputs], 4.5 * guess(*shape), shape=shape
+        )
+
+
+def _transformers(
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, index: Tensor, weights: Tensor
+) -> Tensor:
+    from transformers.integrations import moe
+
+    experts = types.SimpleNamespace(
+        gate_up_proj=w_gate_up,
+        down_proj=w_down,
+        num_experts=len(w_down),
+        has_gate=True,
+        has_bias=False,
+        is_transposed=False,
+        has_post_expert_norm=False,
+        _is_expert_parallel=False,
+        act_fn=F.silu,
+    )
+    experts._apply_gate = functools.partial(moe._default_apply_gate, experts)
+    return moe.grouped_mm_experts_forward(experts, x, index, weights)
+
+
+def _liger_experts(
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, index: Tensor, weights: Tensor
+) -> Tensor:
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    return LigerFusedMoEFunction.apply(x, w_gate_up, w_down, index.int(), weights)
+
+
+def experts() -> Iterator[Row]:
+    """The layer of Qwen3-30B-A3B: 8 of 128 experts for each token."""
+    tokens, chosen, count, depth, width = 8192, 8, 128, 2048, 768
+    others = {"transformers": _transformers} if peers.optional("transformers") else {}
+    if peers.optional("liger_kernel"):
+        others["Liger"] = _liger_experts
+    for routing, skew in (("even", 0.0), ("skewed", 1.0)) if others else ():
+        torch.cuda.empty_cache()
+        scores = torch.randn(tokens, count, device="cuda") + skew * torch.randn(
+            count, device="cuda"
+        )
+        weights, index = scores.topk(chosen)
+        inputs = [
+            normal(tokens, depth),
+            normal(count, 2 * width, depth, sigma=depth**-0.5),
+            normal(count, depth, width, sigma=width**-0.5),
+            index,
+            weights.softmax(-1).bfloat16(),
+        ]
+        inputs = [x.requires_grad_(x.is_floating_point()) for x in inputs]
+        yield from compare(
+            {"moe_mlp": gf.moe_mlp},
+            others,
+            inputs,
+            4.5 * guess(tokens * chosen, depth, width),
+            routing=routing,
+        )

@@ -1,0 +1,88 @@
+"""MLPs as modules. Their parameters have the names that transformers gives them."""
+
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from gatefuse._activation import Activation
+from gatefuse.torch._linear import checks
+from gatefuse.torch._linear.functions import Save, mlp, mlp_mode
+from gatefuse.torch._linear.path import PathChoice
+
+
+class GatedMLP(nn.Module):
+    """down_proj(f(gate_proj(x)) * v(up_proj(x))), or with gated=False down_proj(f(up_proj(x))).
+
+    `save`, `chunk_tokens`, `fp8` and `path` are those of `gated_mlp`, and are attributes that may be
+    changed later. The three nn.Linear only hold the parameters: their own forward never runs.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        act: str | Activation = "silu",
+        gated: bool = True,
+        bias: bool = False,
+        save: Save = "preact",
+        chunk_tokens: int | None = None,
+        fp8: bool = False,
+        path: PathChoice = "auto",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.act = act if isinstance(act, Activation) else Activation(act)
+        self.save, self.chunk_tokens, self.fp8, self.path = save, chunk_tokens, fp8, path
+        mlp_mode(save, chunk_tokens, fp8, path)
+        if not gated:
+            checks.ungated(self.act)
+        options = dict(bias=bias, device=device, dtype=dtype)
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, **options) if gated else None
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, **options)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, **options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        for name, layer in (("gate_proj", gate), ("up_proj", up), ("down_proj", down)):
+            if layer is not None and type(layer).forward is not nn.Linear.forward:
+                raise TypeError(
+                    f"{name} is a {type(layer).__name__}, whose own forward this module would "
+                    "skip. Call the projections yourself, with gatefuse.torch.glu between them."
+                )
+        mode = mlp_mode(self.save, self.chunk_tokens, self.fp8, self.path)
+        if gate is None:
+            return mlp(
+                checks.ungated(self.act), x, up.weight, None, down.weight, up.bias, down.bias, mode
+            )
+        spec = checks.gated_weights(self.act, None, True)
+        return mlp(
+            spec, x, gate.weight, up.weight, down.weight, (gate.bias, up.bias), down.bias, mode
+        )
+
+    def extra_repr(self) -> str:
+        return f"act={self.act}, save={self.save!r}, fp8={self.fp8}"
+
+
+class LayerNormMLP(GatedMLP):
+    """A GatedMLP behind `norm`, which is PyTorch's LayerNorm or RMSNorm. It adds no residual."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        norm: Literal["layernorm", "rmsnorm"] = "layernorm",
+        eps: float = 1e-5,
+        **options: Any,
+    ) -> None:
+        kinds: dict[str, Any] = {"layernorm": nn.LayerNorm, "rmsnorm": nn.RMSNorm}
+        if not isinstance(norm, str) or norm.lower() not in kinds:
+            raise ValueError(f"norm is {norm!r}; it must be 'layernorm' or 'rmsnorm'.")
+        super().__init__(hidden_size, intermediate_size, **options)
+        where = {name: options.get(name) for name in ("device", "dtype")}
+        self.norm: nn.Module = kinds[norm.lower()](hidden_size, eps=eps, **where)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self.norm(x))

@@ -1,0 +1,106 @@
+"""A mixture-of-experts layer, after its router."""
+
+import torch
+from torch import Tensor
+
+from gatefuse._activation import Activation
+from gatefuse._spec import Layout
+from gatefuse.torch._dispatch import check_tensors
+from gatefuse.torch._linear import checks, layer, matmul
+from gatefuse.torch._linear.operands import PREACT, Mode, Operands
+from gatefuse.torch._linear.path import PathChoice, route_of
+
+
+def _check_routing(x: Tensor, index: Tensor, weights: Tensor) -> None:
+    check_tensors(x=x, top_k_index=index)
+    if index is None or index.dtype not in (torch.int32, torch.int64):
+        raise TypeError("top_k_index must be a tensor of int32 or int64.")
+    if index.ndim == 0 or x.ndim == 0:
+        raise ValueError("x and top_k_index need a last axis: the depth, and the chosen experts.")
+    chosen = index.shape[-1]
+    rule = "the chosen experts of each row of x"
+    checks.shape(
+        index, "top_k_index", rule, [*x.shape[:-1], chosen], [x.shape[:-1].numel(), chosen]
+    )
+    checks.shape(weights, "top_k_weights", "that of top_k_index", index.shape)
+
+
+def moe_mlp(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    act: str | Activation = "silu",
+    layout: Layout | None = None,
+    transposed: bool = False,
+    bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    path: PathChoice = "auto",
+) -> Tensor:
+    """Returns each token's sum, over its chosen experts, of weight * gated MLP. Differentiable.
+
+    Args:
+        w_gate_up: [experts, 2 * width, depth], with gate and up as `layout` says.
+        w_down: [experts, outputs, width].
+        top_k_index: [tokens, k]. An index that is no expert's adds nothing, as when that expert
+            lives on another device.
+        transposed: Both weights have their last two axes exchanged, as gpt-oss stores them (with
+            layout="pairs").
+        bias, down_bias: [experts, 2 * width] and [experts, outputs].
+    """
+    spec = checks.gated_weights(act, layout, False)
+    x, w_gate_up, w_down, bias, down_bias = checks.autocast(x, w_gate_up, w_down, bias, down_bias)
+    given = dict(x=x, w_gate_up=w_gate_up, w_down=w_down, top_k_weights=top_k_weights)
+    checks.tensors(list(given), **given)
+    checks.tensors([], **given, bias=bias, down_bias=down_bias)
+    _check_routing(x, top_k_index, top_k_weights)
+    if w_gate_up.ndim != 3 or w_down.ndim != 3 or len(w_gate_up) == 0:
+        raise ValueError(
+            f"the weights have shapes {list(w_gate_up.shape)} and {list(w_down.shape)}; each must "
+            "be a matrix for each of one or more experts."
+        )
+    if transposed:
+        w_gate_up, w_down = w_gate_up.mT, w_down.mT
+    experts = w_gate_up.shape[0]
+    width = checks.projection(spec, x, w_gate_up, None, [bias], [experts])
+    checks.down_projection(x, w_down, down_bias, width, [experts])
+
+    tokens, index, weights = (matmul.as_matrix(each) for each in (x, top_k_index, top_k_weights))
+    if tokens.shape[0] == 0:  # a row of zeros keeps every gradient defined
+        tokens, weights = (
+            torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (tokens, weights)
+        )
+        index = index.new_full(weights.shape, experts)
+    chosen = (index >= 0) & (index < experts)
+    index = index.where(chosen, experts)
+
+    # One more row, of no expert, stands for every choice that adds nothing.
+    slots = index.numel()
+    ids, slot_of_row = torch.nn.functional.pad(index.flatten().int(), (0, 1), value=experts).sort(
+        stable=True
+    )
+    offsets = torch.searchsorted(
+        ids, torch.arange(experts + 1, device=x.device, dtype=torch.int32), out_int32=True
+    )
+    row_of_slot = torch.empty_like(slot_of_row).scatter(
+        0, slot_of_row, torch.arange(slots + 1, device=x.device)
+    )
+    operands = Operands(
+        tokens,
+        w_gate_up,
+        gate_bias=bias,
+        row_scale=torch.nn.functional.pad(weights.flatten(), (0, 1)).gather(0, slot_of_row),
+        row_offsets=offsets,
+        w_down=w_down,
+        order=(slot_of_row // max(index.shape[1], 1)).clamp(max=tokens.shape[0] - 1),
+        places=row_of_slot[:slots].view(index.shape).where(chosen, slots),
+    )
+    y: Tensor = layer.apply(spec, operands, Mode(PREACT, *route_of(path)))
+    if down_bias is not None:
+        shares = weights.new_zeros(index.shape[0], experts + 1).scatter_add(
+            1, index.long(), weights
+        )
+        y = torch.addmm(y, shares[:, :experts].to(y.dtype), down_bias.to(y.dtype))
+    return y[: x.shape[:-1].numel()].view(*x.shape[:-1], y.shape[-1])

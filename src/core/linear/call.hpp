@@ -1,0 +1,48 @@
+// Checks the arguments of gf_linear_forward and gf_linear_backward.
+#pragma once
+
+#include "core/ledger.hpp"
+#include "core/linear/problem.hpp"
+
+namespace gatefuse {
+
+// As the caller gave them, not yet trusted.
+struct LinearArguments {
+  Direction direction = Direction::kForward;
+  const DLTensor* x = nullptr;  // or dy
+  const DLTensor* weights[2] = {};
+  const DLTensor* saved[2] = {};
+  const gf_output* outputs[2] = {};  // y; or dgate and dup
+  const gf_options* options = nullptr;
+  const gf_linear_options* linear = nullptr;
+};
+
+// A call can be right and still fit no kernel. Such reasons wait until all else has been checked.
+class Obstacle {
+ public:
+  template <class... Parts>
+  void note(const Parts&... parts) {
+    if (reason_.empty()) reason_ = join(parts...);
+  }
+
+  explicit operator bool() const { return !reason_.empty(); }
+  [[nodiscard]] const std::string& reason() const { return reason_; }
+
+ private:
+  std::string reason_;
+};
+
+struct LinearCall {
+  TensorReader& reader;
+  gf_options options{};
+  gf_linear_options linear{};
+  LinearProblem problem;
+  Ledger ledger;
+  Obstacle to_all;    // kernels
+  Obstacle to_tiles;  // all but the decoding kernel
+};
+
+// Leaves the choice of kernel to plan_linear, and the ledger to be checked with the workspace.
+void read_linear_call(const LinearArguments& arguments, LinearCall& call);
+
+}  // namespace gatefuse

@@ -1,0 +1,20 @@
+// Two neighbouring 16-bit values in one register, which is how the tensor cores lay them out.
+#pragma once
+
+#include "cuda/fragment.cuh"
+
+namespace gatefuse::cuda {
+
+template <Dtype kDtype>
+GF_DEVICE uint32_t pack_pair(float low, float high) {
+  return kDtype == Dtype::kF16 ? ptx::to_f16x2(low, high) : ptx::to_bf16x2(low, high);
+}
+
+template <Dtype kDtype>
+GF_DEVICE void unpack_pair(uint32_t pair, float* values) {
+  values[0] = __uint_as_float(pair << 16);
+  values[1] = __uint_as_float(pair & 0xFFFF0000);
+  if constexpr (kDtype == Dtype::kF16) ptx::from_f16x2(pair, values[0], values[1]);
+}
+
+}  // namespace gatefuse::cuda

@@ -1,0 +1,42 @@
+// A warp's multiply, from sm_80 on, and what feeds it.
+#pragma once
+
+#include <cstdint>
+
+namespace gatefuse::ptx {
+
+// sums[16 x 8] += a[16 x 16] b[16 x 8].
+template <bool kBf16>
+__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], const uint32_t* b) {
+#define GF_MMA(type)                                                                  \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kBf16) {
+    GF_MMA("bf16");
+  } else {
+    GF_MMA("f16");
+  }
+#undef GF_MMA
+}
+
+// 16 bytes that are read once, and so must not push anything out of L1.
+__device__ __forceinline__ void load_once(const void* address, uint32_t* words) {
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Two E4M3 values, from the low 16 bits, as float16. It needs sm_89.
+__device__ __forceinline__ uint32_t e4m3x2_to_f16x2(uint32_t pair) {
+  uint32_t result;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(static_cast<uint16_t>(pair)));
+  return result;
+}
+
+}  // namespace gatefuse::ptx
