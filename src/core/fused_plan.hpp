@@ -18,13 +18,14 @@ struct Sweep {
   int output = 0;
   int planes = 1;
   uint32_t width = 0;
+  uint32_t plane_block = 0;  // the columns after which two planes alternate, if they share a tensor
 
   GF_INLINE const Output& output_of(const FusedProblem& problem, int plane) const {
     return problem.outputs[output + plane];
   }
 
   GF_INLINE uint32_t output_column(const FusedProblem& problem, int plane, uint32_t column) const {
-    return problem.backward() && !by_output ? problem.columns.of(plane, column) : column;
+    return column + problem.columns.blocks_skipped(plane, column) * plane_block;
   }
 
   // The column of y behind one of the sweep's. Sets `half` to the gradient that goes there.
@@ -57,6 +58,8 @@ Sweep for_each_sweep(const FusedProblem& problem, bool two_planes, uint32_t held
   if (problem.backward() && problem.gated) {
     sweep.by_output = problem.quant && !(two_planes && planes_are_separable(problem));
     sweep.planes = sweep.by_output ? 1 : 2;
+    if (!sweep.by_output && problem.columns.packed)
+      sweep.plane_block = problem.columns.block.value();
   }
   sweep.width = sweep.by_output ? problem.output_width : problem.columns.count;
 
@@ -76,7 +79,8 @@ Sweep for_each_sweep(const FusedProblem& problem, bool two_planes, uint32_t held
 }
 
 // Points the problem into `workspace`, lists what must start as zero, and returns the bytes used.
-// They depend only on shapes and options. With a null workspace it only counts.
+// They depend only on shapes and options. With a null workspace the pointers are null, and it
+// can be called again once there is one.
 size_t assign_workspace(FusedProblem& problem, std::byte* workspace);
 
 }  // namespace gatefuse

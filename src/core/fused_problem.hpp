@@ -70,9 +70,13 @@ struct Columns {
   bool packed = false;
   bool swapped = false;
 
+  // In a packed tensor: the other half's blocks that come before it.
+  GF_INLINE uint32_t blocks_skipped(int half, uint32_t j) const {
+    return block.divide(j) + (half ^ int{swapped});
+  }
+
   GF_INLINE uint32_t of(int half, uint32_t j) const {
-    if (!packed) return j;
-    return j + (block.divide(j) + (half ^ int{swapped})) * block.value();
+    return packed ? j + blocks_skipped(half, j) * block.value() : j;
   }
 
   // The reverse, for a packed tensor: returns j, and sets `half`.

@@ -74,6 +74,14 @@ struct Scale {
   uint32_t stored;
 };
 
+// A back end may have an instruction for to_e4m3.
+template <class ToE4M3>
+GF_INLINE Scale nvfp4_scale(Amax amax, GlobalScale global, ToE4M3 to_e4m3) {
+  const uint32_t byte = larger(to_e4m3(float_of(amax) / 6 / global.scale), 1);  // never zero
+  const float multiplier = global.inverse / decode(byte, format_of(Dtype::kE4M3));
+  return {multiplier > FLT_MAX ? FLT_MAX : multiplier, byte};
+}
+
 GF_INLINE Scale scale_for(const Quant& quant, Amax amax, GlobalScale global) {
   if (quant.recipe == Recipe::kTensor) return {global.inverse, 0};
   if (quant.recipe == Recipe::kMx) {
@@ -81,11 +89,7 @@ GF_INLINE Scale scale_for(const Quant& quant, Amax amax, GlobalScale global) {
     return {decode_e8m0(byte == 255 ? byte : 254 - byte), byte};
   }
   if (quant.recipe == Recipe::kNvfp4) {
-    constexpr FloatFormat kE4M3 = format_of(Dtype::kE4M3);
-    const uint32_t byte =
-        larger(encode(float_of(amax) / 6 / global.scale, kE4M3), 1);  // never zero
-    const float multiplier = global.inverse / decode(byte, kE4M3);
-    return {multiplier > FLT_MAX ? FLT_MAX : multiplier, byte};
+    return nvfp4_scale(amax, global, [](float x) { return encode(x, format_of(Dtype::kE4M3)); });
   }
   const float scale = fp32_scale(quant, amax);
   return {1 / scale, quant.scale_dtype == Dtype::kE8M0 ? bits_of(scale) >> 23 : bits_of(scale)};

@@ -165,3 +165,20 @@ def test_delayed_scaling(device):
     amax[...] = 60000
     device.api.update_scale(scale, amax, history, Quant("tensor", dtype="e5m2", pow2=True))
     assert device.download(scale).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.3, 1.7e35, 2e35])
+def test_nvfp4_beside_every_tie(guarded, scale):
+    """With the large global scales, the multiplier is at the edge of the subnormals."""
+    group_scale = F32.type(240)
+    ties = np.float32([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]) * group_scale * F32.type(scale)
+    beside = (ties.view(np.int32) + np.arange(-16, 16, dtype=np.int32)[:, None]).view(F32)
+    largest = np.full((32, 1), 6 * group_scale * F32.type(scale))
+    x = np.concatenate([largest, beside, -largest, -beside], axis=1)
+    check(guarded, x, dict(recipe="nvfp4", scale=scale))
+
+
+def test_enough_tiles_to_be_taken_in_bands(guarded):
+    experts = Experts(counts=(2, *[0] * 14, 1, 0, 2))
+    x = uneven((18, 2, 16400), BF16)
+    check(guarded, x, dict(recipe="block"), experts, orientations=[(True, True)])

@@ -109,7 +109,7 @@ template <Direction kDirection, class Source, class Observer>
 GF_DEVICE void activate(const FusedProblem& problem, const Sweep& sweep, const Walk& walk,
                         int steps, const Held<typename Source::HeldType>& held, uint32_t row,
                         uint32_t column, Observer observe) {
-  const HeldPieces<typename Source::HeldType> pieces{held, row, column, walk.row_step,
+  const HeldPieces<typename Source::HeldType> pieces{held, held.offset(row, column), walk.row_step,
                                                      walk.column_step};
   Source source(problem, walk, pieces);
   GF_NO_UNROLLING

@@ -14,50 +14,53 @@ GF_DEVICE uint32_t encode_fp8_pair(float low, float high) {
 #endif
 }
 
-// Before Blackwell there is no instruction. The code is 2a up to a = 2, grows by a up to 4, and by
-// a / 2 up to 6. Summed in units of the least subnormal, that rounds to nearest even and leaves the
-// code as the bits. It all runs on the FMA units, which are twice as many as the integer ones.
-GF_DEVICE uint32_t e2m1_magnitude(float value) {
-  constexpr float kUnit = 0x1p-149f;
-  const float size = fabsf(value);
-  float code = __saturatef(size * 0.5f) * (4 * kUnit);
-  code = fmaf(__saturatef(fmaf(size, 0.5f, -1)), 2 * kUnit, code);
-  return bits_of(fmaf(__saturatef(fmaf(size, 0.5f, -2)), kUnit, code));
+// Before Blackwell there is no instruction. As a function of the size a, the code is the least of
+// three lines, each rounded to nearest even by being added to 2^23: 2a, a + 2, and a / 10 + 6,
+// which passes 6.5 just above a = 5. `eighth` is a / 8, saturated. Returns the code plus kRounder's
+// bits.
+inline constexpr float kRounder = 0x1p23f;
+
+GF_DEVICE uint32_t e2m1_magnitude(float eighth) {
+  constexpr float kJustUnderFourFifths = 0x1.999998p-1f;
+  return min_of(min_of(bits_of(fmaf(eighth, 16, kRounder)), bits_of(fmaf(eighth, 8, kRounder + 2))),
+                bits_of(fmaf(eighth, kJustUnderFourFifths, kRounder + 6)));
 }
 
+// The multiplier is not negative. This may change `values`.
 template <int kCount>
-GF_DEVICE void encode_fp4(const float* values, float multiplier, uint32_t* words) {
+GF_DEVICE void encode_fp4(float* values, float multiplier, uint32_t* words) {
+  float factor = multiplier / 8;
+  if (factor < FLT_MIN) {  // and so may have been rounded
+    factor = multiplier;
+    GF_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] /= 8;
+  }
   GF_UNROLL
   for (int first = 0; first < kCount; first += 8) {
     uint32_t word = 0;
     GF_UNROLL
     for (int i = first + 7; i >= first; --i) {
-      const float scaled = values[i] * multiplier;
-      word = __funnelshift_l(bits_of(scaled), word, 1) * 8 + e2m1_magnitude(scaled);
+      word = __funnelshift_l(bits_of(values[i]), word, 1) * 8 +
+             e2m1_magnitude(__saturatef(fabsf(values[i]) * factor));
     }
-    words[first / 8] = math::is_nan(multiplier) ? 0 : word;
+    words[first / 8] = math::is_nan(multiplier) ? 0 : word - bits_of(kRounder) * 0x11111111;
   }
 }
 
-template <int kCount>
-GF_DEVICE void encode_bytes(Dtype format, const float* values, float multiplier, uint32_t* words) {
-  const auto by_pairs = [&](auto encode_pair) {
-    GF_UNROLL
-    for (int i = 0; i < kCount; i += 4) {
-      words[i / 4] = encode_pair(values[i] * multiplier, values[i + 1] * multiplier) |
-                     encode_pair(values[i + 2] * multiplier, values[i + 3] * multiplier) << 16;
+template <Dtype kFormat, int kCount>
+GF_DEVICE void encode_bytes(const float* values, float multiplier, uint32_t* words) {
+  const auto encode_pair = [&](int i) {
+    const float low = values[i] * multiplier;
+    const float high = values[i + 1] * multiplier;
+    // int8 scales are always found from the data, so nothing exceeds 127. A NaN gives zero.
+    if constexpr (kFormat == Dtype::kInt8) {
+      return (__float2int_rn(low) & 0xFFU) | (__float2int_rn(high) & 0xFFU) << 8;
+    } else {
+      return encode_fp8_pair<kFormat>(low, high);
     }
   };
-  if (format == Dtype::kE4M3) {
-    by_pairs([](float low, float high) { return encode_fp8_pair<Dtype::kE4M3>(low, high); });
-  } else if (format == Dtype::kE5M2) {
-    by_pairs([](float low, float high) { return encode_fp8_pair<Dtype::kE5M2>(low, high); });
-  } else {
-    // int8 scales are always found from the data, so nothing exceeds 127. A NaN gives zero.
-    by_pairs([](float low, float high) {
-      return (__float2int_rn(low) & 0xFFU) | (__float2int_rn(high) & 0xFFU) << 8;
-    });
-  }
+  GF_UNROLL
+  for (int i = 0; i < kCount; i += 4) words[i / 4] = encode_pair(i) | encode_pair(i + 2) << 16;
 }
 
 }  // namespace gatefuse::cuda

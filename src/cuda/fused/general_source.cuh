@@ -16,7 +16,7 @@ class GeneralSource {
   static constexpr bool kSides = true;
   static constexpr int kRowBlocks = kDirection == Direction::kForward ? 2 : 1;
   static constexpr int kTileBlocks = kRowBlocks;
-  static constexpr int kScratchBytes = kRunTableBytes;
+  static constexpr int kScratchBytes = 0;
 
   GF_DEVICE GeneralSource(const FusedProblem& /*problem*/, const Walk& /*walk*/,
                           const HeldPieces<HeldType>& /*held*/) {}

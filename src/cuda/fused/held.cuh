@@ -5,98 +5,126 @@
 
 namespace gatefuse::cuda {
 
-// The values of one line that a thread quantizes at a time.
+// A thread quantizes runs of 16 values along a line. It takes up to four at once, one for each
+// turn, so that they share the work on addresses and scales.
 inline constexpr int kRun = 16;
+inline constexpr int kTurns = 4;
 
-// Shared memory starts with scratch space, which a source may use while it loads. Afterwards it has
-// a word for each run that a warp quantizes (quantize.cuh). The held values follow.
-inline constexpr int kMostTurns = 4;
-inline constexpr int kRunTableBytes = kMostTurns * kFusedThreads * sizeof(uint32_t);
+template <class Type>
+inline constexpr int kChunk = 16 / Type::kMaxBytes;
 
-// Each band of 16 rows permutes its 16-byte chunks in its own way, so that the eight lanes which
-// share a column of a tile read from different banks.
+template <class Type>
+GF_DEVICE float element(const Fragment<Type, 2>& pair, int index) {
+  float both[2];
+  pair.unpack(both, {});
+  return both[index];
+}
+
+template <class Type>
+GF_DEVICE Amax magnitude(const Fragment<Type, 2>& pair, int index) {
+  return bits_of(element(pair, index)) & kMagnitudeBits;
+}
+
+// A thread's runs along rows. They are read once for their scales and again to be encoded, since
+// keeping them would take half its registers.
+template <class Type>
+struct RowRuns {
+  using Chunk = Fragment<Type, kChunk<Type>>;
+  static constexpr int kChunks = kRun / kChunk<Type>;
+
+  const Chunk* first[kChunks];
+  uint32_t step;  // from turn to turn
+
+  GF_DEVICE void unpack(int turn, float* values) const {
+    GF_UNROLL
+    for (int i = 0; i < kChunks; ++i) read(turn, i).unpack(values + i * kChunk<Type>, {});
+  }
+
+  GF_DEVICE Amax amax(int turn) const {
+    Fragment<Type, 2> pair{};
+    GF_UNROLL
+    for (int i = 0; i < kChunks; ++i) read(turn, i).raise_magnitudes(pair);
+    return larger(magnitude(pair, 0), magnitude(pair, 1));
+  }
+
+  GF_DEVICE Chunk read(int turn, int chunk) const { return first[chunk][turn * step]; }
+};
+
+// A thread's runs down four adjacent columns of a tile.
+template <class Type>
+struct ColumnRuns {
+  struct alignas(kTurns* Type::kMaxBytes) Row {
+    Fragment<Type, 2> pairs[kTurns / 2];
+  };
+
+  const Row* first;
+
+  GF_DEVICE void unpack(int turn, float* values) const {
+    GF_UNROLL
+    for (int i = 0; i < kRun; ++i) values[i] = element(read(i).pairs[turn / 2], turn % 2);
+  }
+
+  GF_DEVICE Amax amax(int turn) const {
+    Fragment<Type, 2> pair{};
+    GF_UNROLL
+    for (int i = 0; i < kRun; ++i) read(i).pairs[turn / 2].raise_magnitudes(pair);
+    return magnitude(pair, turn % 2);
+  }
+
+  GF_DEVICE Row read(int row) const { return first[row * (kTile / kTurns)]; }
+};
+
+// The values follow the scratch space that a source uses while it loads. Rows are a multiple of 128
+// values long, and within those, 16-byte chunks are permuted. Each band of 16 rows does that in its
+// own way, so that the eight lanes which share a column of a tile read from different banks.
 template <class Type>
 class Held {
  public:
   GF_DEVICE Held(int scratch_bytes, uint32_t rows, uint32_t row_length)
       : base_(ptx::dynamic_shared_memory() + scratch_bytes), rows_(rows), row_length_(row_length) {}
 
-  // Adjacent elements are adjacent in memory only within 16 bytes.
-  GF_DEVICE std::byte* address(int plane, uint32_t row, uint32_t column) const {
-    return base_ + ((plane * rows_ + row) * row_length_ + (column ^ (row / kRun * kChunk))) *
-                       Type::kMaxBytes;
+  // Within a plane, in bytes.
+  GF_DEVICE uint32_t offset(uint32_t row, uint32_t column) const {
+    column ^= column / 8 & kChunk<Type>;  // so that eight runs of a row start in different banks
+    return (row * row_length_ + column) * Type::kMaxBytes ^ row / kRun * 16;
   }
 
-  GF_DEVICE void write_piece(int plane, uint32_t row, uint32_t column, const float* values) const {
+  // The offset of a place that lies whole bands, or a multiple of 128 columns, from one in the
+  // first band.
+  GF_DEVICE uint32_t moved(uint32_t offset, uint32_t rows, uint32_t columns) const {
+    return (offset + (rows * row_length_ + columns) * Type::kMaxBytes) ^ rows / kRun * 16;
+  }
+
+  GF_DEVICE std::byte* address(int plane, uint32_t offset) const {
+    return base_ + plane * rows_ * row_length_ * Type::kMaxBytes + offset;
+  }
+
+  GF_DEVICE void write_piece(int plane, uint32_t offset, const float* values) const {
     GF_UNROLL
-    for (int i = 0; i < kPiece; i += kChunk) {
-      Fragment<Type, kChunk> chunk;
-      chunk.pack(values + i, {});
-      at<kChunk>(plane, row, column + i) = chunk;
+    for (int i = 0; i < kPiece / kChunk<Type>; ++i) {
+      Chunk chunk;
+      chunk.pack(values + i * kChunk<Type>, {});
+      *reinterpret_cast<Chunk*>(address(plane, offset ^ i * 16)) = chunk;
     }
   }
 
-  GF_DEVICE void read_row(int plane, uint32_t row, uint32_t column, float* values) const {
+  // From one turn to the next, a run moves on by `step` values: a row within its band, or a
+  // multiple of 128 columns.
+  GF_DEVICE RowRuns<Type> row_runs(int plane, uint32_t row, uint32_t column, uint32_t step) const {
+    RowRuns<Type> runs{{}, step / kChunk<Type>};
     GF_UNROLL
-    for (int i = 0; i < kRun; i += kChunk) {
-      const Fragment<Type, kChunk> chunk = at<kChunk>(plane, row, column + i);
-      chunk.unpack(values + i, {});
-    }
+    for (int i = 0; i < RowRuns<Type>::kChunks; ++i)
+      runs.first[i] = reinterpret_cast<const Chunk*>(address(plane, offset(row, column) ^ i * 16));
+    return runs;
   }
 
-  GF_DEVICE Amax row_amax(int plane, uint32_t row, uint32_t column) const {
-    Fragment<Type, 2> pair{};
-    GF_UNROLL
-    for (int i = 0; i < kRun; i += kChunk) {
-      const Fragment<Type, kChunk> chunk = at<kChunk>(plane, row, column + i);
-      chunk.raise_magnitudes(pair);
-    }
-    return larger(magnitude(pair, 0), magnitude(pair, 1));
-  }
-
-  // Two adjacent columns of one band.
-  struct ColumnPair {
-    Fragment<Type, 2> rows[kRun];
-
-    GF_DEVICE void unpack(int column, float* values) const {
-      GF_UNROLL
-      for (int i = 0; i < kRun; ++i) values[i] = element(rows[i], column);
-    }
-
-    GF_DEVICE void find_amaxes(Amax (&amaxes)[2]) const {
-      Fragment<Type, 2> pair{};
-      GF_UNROLL
-      for (const auto& row : rows) row.raise_magnitudes(pair);
-      amaxes[0] = magnitude(pair, 0);
-      amaxes[1] = magnitude(pair, 1);
-    }
-  };
-
-  GF_DEVICE ColumnPair read_columns(int plane, uint32_t first_row, uint32_t column) const {
-    const auto* const first = &at<2>(plane, first_row, column);
-    ColumnPair pair;
-    GF_UNROLL
-    for (int i = 0; i < kRun; ++i) pair.rows[i] = first[i * row_length_ / 2];
-    return pair;
+  GF_DEVICE ColumnRuns<Type> column_runs(int plane, uint32_t first_row, uint32_t column) const {
+    using Row = typename ColumnRuns<Type>::Row;
+    return {reinterpret_cast<const Row*>(address(plane, offset(first_row, column)))};
   }
 
  private:
-  static constexpr int kChunk = 16 / Type::kMaxBytes;
-
-  static GF_DEVICE float element(const Fragment<Type, 2>& pair, int index) {
-    float both[2];
-    pair.unpack(both, {});
-    return both[index];
-  }
-
-  static GF_DEVICE Amax magnitude(const Fragment<Type, 2>& pair, int index) {
-    return bits_of(element(pair, index)) & kMagnitudeBits;
-  }
-
-  template <int kCount>
-  GF_DEVICE Fragment<Type, kCount>& at(int plane, uint32_t row, uint32_t column) const {
-    return *reinterpret_cast<Fragment<Type, kCount>*>(address(plane, row, column));
-  }
+  using Chunk = Fragment<Type, kChunk<Type>>;
 
   std::byte* base_;
   uint32_t rows_;
@@ -107,17 +135,20 @@ class Held {
 template <class Type>
 struct HeldPieces {
   Held<Type> held;
-  uint32_t row;
-  uint32_t column;
+  uint32_t first;
   uint32_t row_step;
   uint32_t column_step;
 
+  GF_DEVICE uint32_t offset(uint32_t step) const {
+    return held.moved(first, step * row_step, step * column_step);
+  }
+
   GF_DEVICE std::byte* address(int plane, uint32_t step) const {
-    return held.address(plane, row + step * row_step, column + step * column_step);
+    return held.address(plane, offset(step));
   }
 
   GF_DEVICE void write(int plane, uint32_t step, const float* values) const {
-    held.write_piece(plane, row + step * row_step, column + step * column_step, values);
+    held.write_piece(plane, offset(step), values);
   }
 };
 

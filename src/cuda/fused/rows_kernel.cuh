@@ -2,13 +2,13 @@
 //
 // Activate  2^lane_shift threads share a segment of a row, and each takes `steps` pieces of it. The
 //           rest of the block takes the rows that follow. Rounded results go to shared memory.
-// Quantize  After one barrier the same threads take the segment again, in runs twice as long.
+// Quantize  The same threads then take the segment again, in runs twice as long.
 // Token     A token scale needs the whole row, so there the segment is the row.
 // Limit     Memory bandwidth.
 #pragma once
 
 #include "cuda/fused/activate.cuh"
-#include "cuda/fused/quantize.cuh"
+#include "cuda/fused/scales.cuh"
 
 namespace gatefuse::cuda {
 
@@ -22,83 +22,71 @@ struct RowsArguments {
   FusedProblem problem;
 };
 
-// One plane of a block's segments, as the store stage takes it.
+// One thread's share of a segment, in the quantizing stage.
 template <class Type>
-struct SegmentRuns {
-  static constexpr int kTurnsAtOnce = 1;
-
-  const RowsArguments& arguments;
-  const RowTile& tile;
+struct SegmentShare {
+  const FusedProblem& problem;
+  const Sweep& sweep;
   Held<Type> held;
-  uint32_t first_row;
-  uint32_t first_column;
-  int plane;
+  uint32_t held_row;
+  Site segment;
+  uint32_t start;  // of the first run, within the segment
+  int step;        // from run to run
+  int turns;
 
-  GF_DEVICE uint32_t turns() const { return arguments.steps / 2; }
-  GF_DEVICE uint32_t row_of(uint32_t thread) const { return thread >> arguments.lane_shift; }
-
-  GF_DEVICE uint32_t column_of(uint32_t thread, uint32_t turn) const {
-    return (thread + ((turn - row_of(thread)) << arguments.lane_shift)) * kRun;
+  // Of the first four turns. Only a token's row has more.
+  GF_DEVICE Track first_track(int plane) const {
+    const uint32_t position = sweep.output_column(problem, plane, segment.column + start);
+    return {
+        .first = {segment.expert, segment.line, position, static_cast<int>(segment.count - start)},
+        .live_lines = 1,
+        .turns = min_of(turns, kTurns),
+        .line_step = 0,
+        .value_step = step,
+        .position_step =
+            sweep.output_column(problem, plane, segment.column + start + step) - position};
   }
 
-  GF_DEVICE Place place(uint32_t turn, uint32_t lane) const {
-    const uint32_t thread = threadIdx.x - lane_id() + lane;
-    const Site site = arguments.problem.rows.site(tile, first_row + row_of(thread),
-                                                  first_column + column_of(thread, turn),
-                                                  arguments.sweep.width, kRun);
-    return {site.expert, site.line,
-            arguments.sweep.output_column(arguments.problem, plane, site.column), site.count};
+  GF_DEVICE RowRuns<Type> runs(int plane, int turn) const {
+    return held.row_runs(plane, held_row, start + turn * step, step);
   }
 
-  template <class Visitor>
-  GF_DEVICE void for_each_amax(Visitor visit) const {
+  GF_DEVICE Amax amax(int plane) const {
+    Amax amax = 0;
     GF_NO_UNROLLING
-    for (uint32_t turn = 0; turn < turns(); ++turn)
-      visit(turn, held.row_amax(plane, row_of(threadIdx.x), column_of(threadIdx.x, turn)));
+    for (int turn = 0; turn < turns; ++turn) amax = larger(amax, runs(plane, 0).amax(turn));
+    return amax;
   }
 
-  template <class Visitor>
-  GF_DEVICE void for_each_values(Visitor visit) const {
+  GF_DEVICE void quantize(int plane, Amax row_amax) const {
+    const Quant& quant = problem.quant;
+    const Output& output = sweep.output_of(problem, plane);
+    const GlobalScale global = open_global_scale(problem, sweep, plane);
+    TensorAmax tensor(output, sweep);
+    const Track track = first_track(plane);
+    Multipliers multipliers = Multipliers::all(global.inverse);
+    if (quant.has_groups() && !sweep.measure) {
+      multipliers = group_scales(quant, output.rowwise, track, runs(plane, 0), global, tensor,
+                                 [](int, Amax&, bool&) {});
+    } else if (quant.recipe == Recipe::kToken) {
+      const bool opens_row = start == 0 && sweep.output_column(problem, plane, 0) == 0;
+      multipliers = Multipliers::all(
+          settle_scale<Recipe::kToken>(quant, output.rowwise, {segment.expert, segment.line, 0, 0},
+                                       row_amax, global, opens_row && segment.count > 0));
+      tensor.add(row_amax);
+    } else if (tensor.wanted()) {
+      tensor.add(amax(plane));
+    }
+    tensor.close();
+    if (sweep.measure) return;
+    store_runs(quant.format, output.rowwise, track, runs(plane, 0), multipliers);
     GF_NO_UNROLLING
-    for (uint32_t turn = 0; turn < turns(); ++turn) {
-      float values[kRun];
-      held.read_row(plane, row_of(threadIdx.x), column_of(threadIdx.x, turn), values);
-      visit(turn, values);
+    for (int turn = kTurns; turn < turns; ++turn) {
+      store_runs(quant.format, output.rowwise, {track.place(turn), 1, 1}, runs(plane, turn),
+                 multipliers);
     }
   }
 };
-
-template <class Runs>
-GF_DEVICE void quantize_segment(const FusedProblem& problem, const Sweep& sweep, const Runs& runs,
-                                Amax row_amax) {
-  const Quant& quant = problem.quant;
-  const Output& output = sweep.output_of(problem, runs.plane);
-  const GlobalScale global = open_global_scale(problem, sweep, runs.plane);
-  const bool groups = quant.has_groups() && !sweep.measure;
-  const int lane_shift = group_lane_shift(quant);
-  TensorAmax tensor(output, sweep);
-  if (groups && store_if_small_groups(quant, output.rowwise, runs, global, tensor))
-    return tensor.close();
-  float multiplier = global.inverse;
-  if (groups) {
-    find_multipliers(runs, lane_shift, tensor, [&](const Place& place, Amax amax) {
-      return settle_scale(quant, output.rowwise, place, amax, global, true);
-    });
-  } else if (quant.recipe == Recipe::kToken) {
-    const Place place = runs.place(0, lane_id());
-    multiplier = settle_scale(quant, output.rowwise, place, row_amax, global,
-                              place.count > 0 && place.position == 0);
-    tensor.add(row_amax);
-  } else if (tensor.wanted()) {
-    tensor.add(amax_of(runs));
-  }
-  if (!sweep.measure) {
-    store_runs(quant.format, output.rowwise, runs, [&](uint32_t turn, const float* /*values*/) {
-      return groups ? found_multiplier(turn, lane_shift) : multiplier;
-    });
-  }
-  tensor.close();
-}
 
 template <Direction kDirection, class Source>
 __global__ void __launch_bounds__(kFusedThreads, Source::kRowBlocks)
@@ -130,22 +118,33 @@ __global__ void __launch_bounds__(kFusedThreads, Source::kRowBlocks)
   activate<kDirection, Source>(problem, sweep, walk, arguments.steps, held, held_row, lane * kPiece,
                                [](int, const Results&) {});
   if (!problem.quant) return;
-  __syncthreads();
+  if ((1 << shift) <= kWarpSize) {
+    __syncwarp();
+  } else {
+    __syncthreads();
+  }
 
-  const auto runs_of = [&](int plane) {
-    return SegmentRuns<typename Source::HeldType>{arguments, tile,         held,
-                                                  first_row, first_column, plane};
-  };
   Amax row_amax = 0;
   for (int plane = 0; plane < (kDirection == Direction::kForward ? 1 : sweep.planes); ++plane) {
+    const uint32_t thread = opaque_thread_index();
+    const uint32_t row = thread >> shift;
+    const SegmentShare<typename Source::HeldType> share{
+        problem,
+        sweep,
+        held,
+        row,
+        problem.rows.site(tile, first_row + row, first_column, sweep.width, segment_columns),
+        (thread - (row << shift)) * kRun,
+        kRun << shift,
+        arguments.steps / 2};
     // The two planes of a packed output are one row.
     const bool joined =
         kDirection == Direction::kBackward && sweep.planes == 2 && problem.columns.packed;
     if (problem.quant.recipe == Recipe::kToken && !(joined && plane == 1)) {
-      row_amax = largest_across(larger(amax_of(runs_of(plane)), joined ? amax_of(runs_of(1)) : 0),
-                                1 << shift, plane);
+      row_amax =
+          largest_across(larger(share.amax(plane), joined ? share.amax(1) : 0), 1 << shift, plane);
     }
-    quantize_segment(problem, sweep, runs_of(plane), row_amax);
+    share.quantize(plane, row_amax);
   }
 }
 

@@ -45,6 +45,14 @@ struct Results {
   float row_sum;            // this piece's share of the row scale's gradient
 };
 
+// The thread's index, as a value that the compiler cannot follow. Otherwise it moves the arithmetic
+// of every recipe out of the loop over planes, and runs out of registers.
+GF_DEVICE uint32_t opaque_thread_index() {
+  uint64_t index = threadIdx.x;
+  ptx::materialize(index);
+  return static_cast<uint32_t>(index);
+}
+
 GF_DEVICE float load_float(const std::byte* address, Dtype dtype) {
   Fragment<Mixed, 1> fragment;
   fragment.load(address, dtype);

@@ -21,7 +21,11 @@ class StagedSource {
   static constexpr int kScratchBytes = kRingSteps * kFusedThreads * 16;
   // The blocks that should share a multiprocessor, which caps a kernel's registers.
   static constexpr int kRowBlocks = 4;
+#if __CUDA_ARCH__ >= 900
   static constexpr int kTileBlocks = kForward ? 4 : 3;
+#else
+  static constexpr int kTileBlocks = 3;  // shared memory has no room for a fourth
+#endif
 
   static bool fits(const FusedProblem& problem) {
     const bool sides = !problem.quant || problem.bias[0] || problem.bias[1] || problem.row_scale ||
@@ -41,7 +45,7 @@ class StagedSource {
     GF_UNROLL
     for (int step = 0; step < kRingSteps; ++step) {
       if (step < walk.live_steps) ask_for_held(step);
-      ask_for_ringed(problem, walk, step);
+      ask_for_ringed(problem, walk, step, ring_slot(step));
     }
     GF_NO_UNROLLING
     for (int step = kRingSteps; step < walk.live_steps; ++step) ask_for_held(step);
@@ -58,7 +62,7 @@ class StagedSource {
     if constexpr (!kForward) piece_at(ring_slot(step)).unpack(operands.dy, kDtype);
     gate.unpack(operands.x[kGateHalf], kDtype);
     up.unpack(operands.x[kUpHalf], kDtype);
-    ask_for_ringed(problem, walk, step + kRingSteps);
+    ask_for_ringed(problem, walk, step + kRingSteps, ring_slot(step));
   }
 
  private:
@@ -73,9 +77,10 @@ class StagedSource {
   }
 
   // One group of copies for each step, even if it is empty, so that they can be counted.
-  GF_DEVICE void ask_for_ringed(const FusedProblem& problem, const Walk& walk, int step) {
+  GF_DEVICE void ask_for_ringed(const FusedProblem& problem, const Walk& walk, int step,
+                                std::byte* slot) {
     if (step < walk.live_steps && (!kForward || problem.gated))
-      ptx::copy_async(ring_slot(step), ringed_.next());
+      ptx::copy_async(slot, ringed_.next());
     ptx::commit_copies();
   }
 

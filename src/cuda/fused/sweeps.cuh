@@ -41,7 +41,8 @@ inline RowsShape choose_shape(const FusedProblem& problem, const Sweep& sweep, c
   const RowsShape brief = shape_rows(pieces, 4, token);
   const bool exact = (brief.segments * 4 << brief.lane_shift) == pieces;
   const bool light = problem.quant.format != Dtype::kE2M1 && problem.rows.counts == nullptr;
-  return sweep.planes == 2 || (exact && light) ? brief : shape_rows(pieces, 8, token);
+  if (sweep.planes == 2) return exact ? brief : shape_rows(pieces, 6, token);
+  return exact && light ? brief : shape_rows(pieces, 8, token);
 }
 
 template <Direction kDirection, class Source>
@@ -62,15 +63,27 @@ cudaError_t launch_rows(const FusedProblem& problem, const Sweep& sweep, const Q
                 Source::kScratchBytes + held_values * Source::HeldType::kMaxBytes);
 }
 
+// In the compact layout, tiles that lie under each other write parts of the same sectors of
+// column-wise scales. If a row of tiles moves too much data, those leave L2 half written, so there
+// the tiles are taken in bands of sixteen rows ("quant" benchmark).
+inline int choose_band_shift(const FusedProblem& problem, const Sweep& sweep) {
+  const bool scattered = problem.outputs[0].columnwise && problem.quant.has_groups() &&
+                         problem.quant.scale_layout == GF_SCALES_COMPACT;
+  const bool large = sweep.column_tiles() * sweep.planes >= 128 && problem.rows.tiles >= 16;
+  return scattered && large ? 4 : 0;
+}
+
 template <Direction kDirection, class Source>
 cudaError_t launch_tiles(const FusedProblem& problem, const Sweep& sweep, const Queue& queue) {
   const int held_bytes =
       Source::kScratchBytes +
       (problem.quant ? sweep.planes * kTile * kTile * Source::HeldType::kMaxBytes : 0);
   const uint32_t column_tiles = std::max(sweep.column_tiles(), 1U);
-  const TileArguments arguments{sweep, Divisor(column_tiles), held_bytes, problem};
-  return launch(tile_kernel<kDirection, Source>, arguments, dim3(problem.rows.tiles * column_tiles),
-                kFusedThreads, queue, held_bytes + (problem.has_sums() ? 2 * kColumnSumBytes : 0));
+  const int band_shift = choose_band_shift(problem, sweep);
+  const TileArguments arguments{sweep, Divisor(column_tiles), band_shift, held_bytes, problem};
+  return launch(tile_kernel<kDirection, Source>, arguments,
+                dim3(round_up(problem.rows.tiles, 1U << band_shift) * column_tiles), kFusedThreads,
+                queue, held_bytes + (problem.has_sums() ? 2 * kColumnSumBytes : 0));
 }
 
 // Sets `last` to the last sweep.

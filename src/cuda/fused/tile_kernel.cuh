@@ -3,15 +3,15 @@
 // Activate  Sixteen threads share a row, and the block takes sixteen rows a step. Rounded results
 //           go to shared memory. The sums are taken here, unrounded, and left as one part for each
 //           tile, which finish_sums adds up in a fixed order.
-// Quantize  After one barrier, eight lanes share a line of the tile: first each row, then each
-//           column. Either way a line leaves as 128 adjacent bytes.
+// Quantize  After one barrier, eight lanes share four adjacent lines of the tile: first rows, then
+//           columns. Either way a line leaves as 128 adjacent bytes.
 // Edges     Dead rows and columns are held as zeros. An expert's last tile stores them too, so that
 //           a product over whole blocks of its rows is right.
 // Limit     Memory bandwidth.
 #pragma once
 
 #include "cuda/fused/activate.cuh"
-#include "cuda/fused/tile_runs.cuh"
+#include "cuda/fused/tile_quantizer.cuh"
 
 namespace gatefuse::cuda {
 
@@ -21,6 +21,7 @@ inline constexpr int kColumnSumBytes = kTileWarps * kTile * sizeof(float);  // f
 struct TileArguments {
   Sweep sweep;
   Divisor column_tiles;
+  int band_shift;          // blocks go down 2^band_shift row tiles before they move to the right
   int column_sums_offset;  // in shared memory, after the held planes
   FusedProblem problem;
 };
@@ -75,19 +76,7 @@ class TileWork {
   }
 
   GF_DEVICE void quantize(int plane) const {
-    const TilePlane<typename Source::HeldType> area{problem_, sweep_,         tile_,
-                                                    held_,    first_column(), plane};
-    const TileRows<typename Source::HeldType> rows{area};
-    const Output& output = sweep_.output_of(problem_, plane);
-    const GlobalScale global = open_global_scale(problem_, sweep_, plane);
-    const Amax square =
-        problem_.quant.square() ? largest_across(amax_of(rows), kFusedThreads, plane) : 0;
-    TensorAmax tensor(output, sweep_);
-    if (output.rowwise) quantize_lines(rows, output.rowwise, global, square, tensor);
-    if (output.columnwise)
-      quantize_lines(TileColumns<typename Source::HeldType>{area}, output.columnwise, global,
-                     square, tensor);
-    tensor.close();
+    TileQuantizer(problem_, sweep_, tile_, first_column(), plane).run(held_);
   }
 
  private:
@@ -120,34 +109,6 @@ class TileWork {
     }
   }
 
-  template <class Runs>
-  GF_DEVICE void quantize_lines(const Runs& runs, const Lines& lines, GlobalScale global,
-                                Amax square, TensorAmax& tensor) const {
-    const Quant& quant = problem_.quant;
-    if (store_if_small_groups(quant, lines, runs, global, tensor)) return;
-    const bool one_scale = quant.recipe == Recipe::kTensor;
-    const int lane_shift = group_lane_shift(quant);
-    if (!one_scale) {
-      find_multipliers(runs, lane_shift, tensor, [&](const Place& place, Amax amax) {
-        bool stores = quant.opens_scale(place.line, place.position);
-        if (quant.square()) amax = square;
-        if (quant.recipe == Recipe::kToken) {
-          Amax* const measured = lines.measured + runs.slot(place);
-          if (sweep_.measure) return raise(measured, amax), 0.0f;
-          amax = *measured;
-          stores = runs.opens_line(place);
-        }
-        return settle_scale(quant, lines, place, amax, global, stores);
-      });
-    } else if (tensor.wanted() && (Runs::kTurnsAtOnce == 1 || !problem_.outputs[0].rowwise)) {
-      tensor.add(amax_of(runs));  // one orientation is enough
-    }
-    if (sweep_.measure) return;
-    store_runs(quant.format, lines, runs, [&](uint32_t turn, const float* /*values*/) {
-      return one_scale ? global.inverse : found_multiplier(turn, lane_shift);
-    });
-  }
-
   const FusedProblem& problem_;
   const Sweep& sweep_;
   Held<typename Source::HeldType> held_{Source::kScratchBytes, kTile, kTile};
@@ -161,9 +122,12 @@ template <Direction kDirection, class Source>
 __global__ void __launch_bounds__(kFusedThreads, Source::kTileBlocks)
     tile_kernel(const __grid_constant__ TileArguments arguments) {
   const FusedProblem& problem = arguments.problem;
-  uint32_t row_tile = blockIdx.x;
-  const uint32_t column_tile = arguments.column_tiles.split(row_tile);
+  uint32_t band = blockIdx.x >> arguments.band_shift;
+  const uint32_t column_tile = arguments.column_tiles.split(band);
+  const uint32_t row_tile =
+      (band << arguments.band_shift) + (blockIdx.x & ((1U << arguments.band_shift) - 1));
   take_turn();
+  if (row_tile >= problem.rows.tiles) return;
 
   const TileWork<kDirection, Source> work(arguments, row_tile, column_tile);
   if (!work.live()) {

@@ -43,7 +43,7 @@ class VectorSource {
   using HeldType = Fixed<kDtype>;  // the type that holds a rounded result exactly
   static constexpr bool kGeneral = false;
   static constexpr bool kSides = true;  // biases, row scales, sums and plain outputs
-  static constexpr int kScratchBytes = kRunTableBytes;
+  static constexpr int kScratchBytes = 0;
   // The blocks that should share a multiprocessor, which caps a kernel's registers.
   static constexpr int kRowBlocks = kDirection == Direction::kForward ? 3 : 2;
   static constexpr int kTileBlocks = kRowBlocks;
