@@ -64,18 +64,23 @@ class Call:
         self.inputs: dict[str, Any] = {}
         self.outputs: dict[str, Any] = {}
         self.quants: dict[str, list[float]] = {}
-        self.read("row_counts", rows.counts)
-        self.read("row_offsets", rows.offsets)
+        self.read("row_counts", rows.counts, "int32")
+        self.read("row_offsets", rows.offsets, "int32")
 
-    def read(self, name: str, array: Any) -> None:
+    def read(self, name: str, array: Any, dtype: str | None = None) -> None:
         if array is not None:
-            self.framework.check_array(array, name)
-            self.inputs[name] = array
+            self.inputs[name] = self._checked(name, array, dtype)
 
-    def write(self, name: str, array: Any) -> None:
+    def write(self, name: str, array: Any, dtype: str | None = None) -> None:
         if array is not None:
-            self.framework.check_array(array, name)
-            self.outputs[name] = array
+            self.outputs[name] = self._checked(name, array, dtype)
+
+    def _checked(self, name: str, array: Any, dtype: str | None) -> Any:
+        """Where only one dtype will do, the framework's own message would offer others."""
+        self.framework.check_array(array, name)
+        if dtype is not None and array.dtype != self.framework.named(dtype):
+            raise ValueError(f"{name} has the type {array.dtype}; it must be {dtype}. Convert it.")
+        return array
 
     def new(self, name: str, shape: Sequence[int], dtype: Any, has_dead_rows: bool = False) -> Any:
         """An output. The library skips dead rows, where garbage could spoil a later product."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypedDict
@@ -47,7 +46,22 @@ def check_names(extras: Mapping[str, Any]) -> None:
             raise TypeError(f"there is no argument {key}; further ones are {', '.join(_EXTRAS)}.")
 
 
+def _check_also(also: Any) -> None:
+    # A set would return its results in an order that changes from run to run.
+    if isinstance(also, (tuple, list)):
+        for name in also:
+            if name not in ("dbias", "expert_dbias", "drow_scale", "y"):
+                raise ValueError(
+                    f"also has {name!r}; it takes dbias, expert_dbias, drow_scale and y."
+                )
+        if len({name.removeprefix("expert_") for name in also}) == len(also):
+            return
+    raise ValueError(f"also is {also!r}; it must be a list of distinct results, such as ['dbias'].")
+
+
 def split_bias(bias: Any, has_up: bool) -> tuple[Any, Any]:
+    if not has_up and isinstance(bias, (tuple, list)):
+        raise TypeError("there is one input tensor, so bias must be one too, in the same layout.")
     if bias is None or not has_up:
         return bias, None
     if not isinstance(bias, (tuple, list)) or len(bias) != 2:
@@ -69,9 +83,8 @@ class Fused:
     ) -> None:
         check_names(extras)
         self.kind, self.framework, self.gate, self.up = kind, kind.framework, gate, up
-        self.quant: Quant | None = extras.get("quant")
-        if not (self.quant is None or isinstance(self.quant, Quant)):
-            raise TypeError(f"quant is {self.quant!r}; it must be a Quant, such as Quant('block').")
+        quant = extras.get("quant")
+        self.quant = None if quant is None and spec is not None else _quant.require(quant)
         rows = LiveRows(extras.get("row_counts"), extras.get("row_offsets"))
         self.call = Call(
             self.framework,
@@ -114,6 +127,8 @@ class Fused:
         if self.quant is None:
             if out is None:
                 return self.call.new(name, shape, chosen, has_dead_rows=True)
+            if isinstance(out, Quantized):
+                raise TypeError("out is a Quantized, but there is no quant. Pass quant=out.quant.")
             self.framework.check_array(out, "out")
             self.framework.check_out_dtype(out, dtype)
             self.call.write(name, out)
@@ -130,11 +145,11 @@ class Fused:
         call, quant = self.call, self.quant
         if quant is not None:
             scale = quant.scale
-            if isinstance(scale, (float, numbers.Real)):
+            if _quant.is_number(scale):
                 scale = self.framework.empty(call.like, (1,), self.framework.named("float32"))
                 scale[...] = float(quant.scale)
-            call.read("given_scale", scale)
-            call.write("amax", quant.amax)
+            call.read("given_scale", scale, "float32")
+            call.write("amax", quant.amax, "float32")
             if quant.columnwise and call.rows.offsets is not None:
                 earlier = self.results[0][0].columnwise
                 if earlier is not None and earlier.offsets is not None:
@@ -202,6 +217,7 @@ def backward(
     also: Also,
     extras: Mapping[str, Any],
 ) -> Any:
+    _check_also(also)
     fused = Fused(kind, "backward", spec, gate, up, extras)
     fused.read("dy", dy)
     y_dtype = kind.framework.promote(gate, up)
@@ -214,19 +230,13 @@ def backward(
         if x is not None
     ]
     results = [gradients[0] if up is None else tuple(gradients)]
-    if isinstance(also, str) or len({name.removeprefix("expert_") for name in also}) < len(also):
-        raise ValueError(
-            f"also is {also!r}; it must be a list of distinct results, such as ['dbias']."
-        )
     for name in also:
         if name in ("dbias", "expert_dbias"):
             results.append(fused.dbias(name == "expert_dbias"))
         elif name == "drow_scale":
             results.append(fused.drow_scale())
-        elif name == "y":
-            results.append(fused.call.new("y", fused.y_shape(), y_dtype, has_dead_rows=True))
         else:
-            raise ValueError(f"also has {name!r}; it takes dbias, expert_dbias, drow_scale and y.")
+            results.append(fused.call.new("y", fused.y_shape(), y_dtype, has_dead_rows=True))
     fused.run()
     return tuple(results) if also else results[0]
 
@@ -242,7 +252,8 @@ def update_scale(
     call = Call(kind.framework, "update_scale", None, scale, LiveRows(None, None))
     for name, array in (("scale", scale), ("amax", amax), ("history", history)):
         kind.framework.check_array(array, name)
-        call.write(name, array)
+        call.write(name, array, "float32")
     clamped = max(-(2**30), min(operator.index(margin), 2**30))  # the library has the real limit
-    call.quants["scale"] = _quant.fields(quant or Quant("tensor"), extra=clamped)
+    quant = Quant("tensor") if quant is None else _quant.require(quant)
+    call.quants["scale"] = _quant.fields(quant, extra=clamped)
     call.run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
@@ -24,11 +25,19 @@ def _choice(name: str, value: T, choices: dict[str, int]) -> T:
     return value
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, (float, int, numbers.Real))
+
+
+def _is_side(side: Any) -> bool:
+    return isinstance(side, (int, numbers.Integral)) and 0 < int(side) < 2**31
+
+
 def _block_shape(block: int | Sequence[int] | None) -> tuple[int, int] | None:
     if block is None:
         return None
     shape = tuple(block) if isinstance(block, (tuple, list)) else (1, block)
-    if len(shape) != 2 or not all(isinstance(side, int) and 0 < side < 2**31 for side in shape):
+    if len(shape) != 2 or not all(_is_side(side) for side in shape):
         raise ValueError(f"block is {block!r}; it must be (1, 128), (1, 64) or (128, 128).")
     return int(shape[0]), int(shape[1])
 
@@ -88,23 +97,41 @@ class Quant:
             raise ValueError(
                 "rowwise and columnwise are both false, which leaves nothing to write."
             )
-        for name, value in (("min_scale", min_scale), ("scale", scale)):
-            if isinstance(value, (int, float)) and not 2.0**-126 <= value <= 2.0**126:
+        for name, value, holds, rule in (
+            ("min_scale", min_scale, is_number(min_scale), "a number"),
+            ("scale", scale, is_number(scale) or hasattr(scale, "shape"), "a number or a tensor"),
+            ("amax", amax, hasattr(amax, "shape") and not is_number(amax), "a tensor to write to"),
+        ):
+            if value is None:
+                continue
+            if not holds:
+                raise TypeError(f"{name} is {value!r}; it must be {rule}.")
+            if is_number(value) and not 2.0**-126 <= float(value) <= 2.0**126:
                 raise ValueError(f"{name} is {value}; it must be from 2^-126 to 2^126.")
 
-    def check(self) -> None:
-        """Raises the ValueError that a call would, if these options cannot work together."""
+    def check(self, *, row_offsets: bool = False) -> None:
+        """Raises the ValueError that a call would, if these options cannot work together.
+
+        `row_offsets` says whether the call will have them.
+        """
         import numpy as np
 
         from gatefuse._numpy import quantize
 
         options = {**vars(self), "scale": None if self.scale is None else 1.0, "amax": None}
-        quantize(np.empty((0, 0), np.float32), Quant(**options))
+        offsets = np.zeros(2, np.int32) if row_offsets else None
+        quantize(np.empty((0, 0), np.float32), Quant(**options), row_offsets=offsets)
 
     def __repr__(self) -> str:
         defaults = vars(Quant(self.recipe))
         changed = [(k, v) for k, v in vars(self).items() if repr(v) != repr(defaults[k])]
         return f"Quant({self.recipe!r}{''.join(f', {key}={value!r}' for key, value in changed)})"
+
+
+def require(quant: Any) -> Quant:
+    if not isinstance(quant, Quant):
+        raise TypeError(f"quant is {quant!r}; it must be a Quant, such as Quant('block').")
+    return quant
 
 
 def has_global_scale(quant: Quant) -> bool:

@@ -39,6 +39,12 @@ class Quantized(Generic[Array]):
         dtype: Any = "float32",
         shape: Sequence[int] | None = None,
     ) -> None:
+        _quant.require(quant)
+        if shape is None:
+            self.framework.check_array(data, "data")
+        for name, array in (("scale", scale), ("global_scale", global_scale)):
+            if array is not None:
+                self.framework.check_array(array, name)
         if quant.recipe == "tensor" and global_scale is None:
             scale, global_scale = None, scale
         self.quant = quant
@@ -116,18 +122,45 @@ class Quantized(Generic[Array]):
     def _add_as_input(self, call: Call, name: str) -> None:
         if self._data is None:
             raise ValueError(f"{name} has only column-wise data. Quantize it with rowwise=True.")
-        scale: Any = self._scale
-        stacked = self._rows.counts is not None or (scale is not None and len(scale.shape) == 3)
-        by_row = self.quant.scale_layout == "compact" and self.quant.block != (128, 128)
-        if not by_row and stacked != (call.rows.counts is not None):
+        if self._rows.experts() is not None and call.rows.experts() is None:
             raise ValueError(
-                f"{name} and this call differ in whether they have row_counts, which give each "
-                "expert its own grid of scales. Pass row_counts to both or to neither."
+                f"{name} was made with row_counts or row_offsets, so its other rows were never "
+                "written. Pass them to this call too, or dequantize it first."
             )
+        scale: Any = self._scale
+        if scale is not None and not self._transposed:
+            self._check_scale_grid(scale.shape, call.rows, name)
         call.quants[name] = _quant.fields(self.quant, extra=int(self._transposed))
         call.read(name, self._data)
         call.read(f"{name}.scale", self._scale)
         call.read(f"{name}.global_scale", self._global_scale)
+
+    def _check_scale_grid(self, given: Sequence[int], rows: LiveRows, name: str) -> None:
+        """The library counts the scales, but cannot see how they are arranged."""
+        quant = self.quant
+        by_group = quant.scale_layout in ("mn_major", "packed_ue8m0")
+        banded = quant.scale_layout == "swizzled" or quant.block == (128, 128)
+        # With whole bands of 128 rows, a grid for each expert is the same as one for all.
+        whole_bands = len(self.shape) == 3 and self.shape[1] % 128 == 0
+        stacked = self._rows.counts is not None or len(given) == 3
+        if (by_group or (banded and not whole_bands)) and stacked != (rows.counts is not None):
+            raise ValueError(
+                f"{name} and this call differ in whether they have row_counts, which give each "
+                "expert its own grid of scales. Pass row_counts to both or to neither."
+            )
+        if (
+            len(given) < 2
+            or quant.scale_layout == "swizzled"
+            or quant.recipe in ("tensor", "token")
+        ):
+            return
+        wanted, _ = _quant.scale_storage(quant, *rows.extent(quant, self.shape, False))
+        if given[-1] != wanted[-1]:
+            raise ValueError(
+                f"{name} has scales of shape {list(given)}, but the {quant.scale_layout} layout "
+                f"stores {wanted} for values of shape {list(self.shape)}. If they are the "
+                "transpose of that, transpose them back."
+            )
 
     @classmethod
     def _allocate(cls, call: Call, quant: Quant, shape: Sequence[int], dtype: Any) -> Self:
@@ -155,6 +188,8 @@ class Quantized(Generic[Array]):
         return result
 
     def _add_as_output(self, call: Call, name: str, quant: Quant, dtype: Any) -> None:
+        if self._transposed:
+            raise ValueError("out is the columnwise of an earlier result. Pass that result itself.")
         has = self._data is not None, self.columnwise is not None
         if _quant.fields(self.quant) != _quant.fields(quant) or has != (
             quant.rowwise,

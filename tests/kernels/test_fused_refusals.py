@@ -118,3 +118,76 @@ def test_misuse(device):
     with pytest.raises(ValueError, match="scale overlaps amax"):
         api.update_scale(dy[0, 0, :1], dy[0, 0, :1], dy[0, 2])
     placed.assert_unchanged()
+
+
+@pytest.mark.parametrize("name", ["scale", "min_scale"])
+def test_numpy_scalars_are_checked_like_numbers(name):
+    with pytest.raises(ValueError, match=f"{name} is 0"):
+        Quant("tensor", **{name: np.float32(0)})
+    assert Quant("block", block=np.int64(64)).block == (1, 64)
+
+
+@pytest.mark.parametrize("options", [dict(scale="1"), dict(min_scale=np.ones(1)), dict(amax=0.0)])
+def test_options_of_the_wrong_kind(options):
+    with pytest.raises(TypeError, match=f"{next(iter(options))} is .*; it must be a"):
+        Quant("tensor", **options)
+
+
+def test_callers_can_ask_about_row_offsets():
+    Quant("block", columnwise=True).check(row_offsets=True)
+    with pytest.raises(ValueError, match="span two experts"):
+        Quant("block", block=(128, 128)).check(row_offsets=True)
+
+
+@pytest.mark.parametrize("layout", ["compact", "mn_major"])
+def test_transposed_scales_are_not_misread(device, layout):
+    q = device.api.quantize(
+        device.put(normal(0, (8, 512), F32)), Quant("block", scale_layout=layout)
+    )
+    shown = device.download(q.scale)
+    stored, other = (shown, shown.T) if layout == "compact" else (shown.T, shown)
+
+    def values(scale):
+        wrapped = device.api.Quantized(q.data, device.put(scale.copy()), q.quant)
+        return device.download(wrapped.dequantize())
+
+    assert np.array_equal(values(stored), device.download(q.dequantize()))
+    with pytest.raises(ValueError, match=f"the {layout} layout stores"):
+        values(other)
+
+
+@pytest.mark.parametrize("rows", [dict(row_counts=[1, 2]), dict(row_offsets=[0, 3, 5])])
+def test_rows_that_were_never_written_are_not_read(device, rows):
+    rows = {key: device.put(np.int32(value)) for key, value in rows.items()}
+    q = device.api.quantize(device.put(normal(0, (2, 4, 64), F32)), Quant("block"), **rows)
+    device.api.glu(q, act="silu", **rows)
+    with pytest.raises(ValueError, match="never written"):
+        device.api.glu(q, act="silu")
+
+
+def test_the_transpose_is_no_buffer_for_rows(device):
+    x = device.put(normal(0, (8, 8), F32))
+    q = device.api.quantize(x, Quant("token", columnwise=True))
+    with pytest.raises(ValueError, match="Pass that result itself"):
+        device.api.quantize(x, Quant("token"), out=q.columnwise)
+
+
+def test_messages_name_the_way_out(device):
+    api, x = device.api, device.put(normal(0, (2, 4, 64), F32))
+    q, dy, row = api.quantize(x, Quant("block")), x[..., :32], x[0, 0]
+    counts, wide = device.put(np.int16([1, 2])), device.put(np.ones(1))
+    for message, call in {
+        "int16; it must be int32": lambda: api.glu(x, act="silu", row_counts=counts),
+        "float64; it must be float32. ": lambda: api.quantize(x, Quant("tensor", scale=wide)),
+        "bias must be one too": lambda: api.glu(x, act="silu", bias=(row, row)),
+        "Pass quant=out.quant": lambda: api.activate(x, act="silu", out=q, row_scale=x[..., 0]),
+        "must be a list": lambda: api.glu_backward(dy, x, act="silu", also={"dbias", "y"}),
+        "also has 1": lambda: api.glu_backward(dy, x, act="silu", also=[1]),
+        "quant is None; it must be a Quant": lambda: api.quantize(x, None),
+        "quant is 'tensor'": lambda: api.update_scale(row[:1], row[1:2], row[2:], "tensor"),
+        "quant is 'block'": lambda: api.Quantized(q.data, q.scale, "block"),
+        "data is a": lambda: api.Quantized(None, q.scale, q.quant),
+        "scale is a": lambda: api.Quantized(q.data, 0.5, q.quant),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()

@@ -167,6 +167,14 @@ def test_delayed_scaling(device):
     assert device.download(scale).tolist() == [2, 2]
 
 
+def test_wrapping_the_square_blocks_of_stacked_weights(device):
+    q = device.api.quantize(
+        device.put(uneven((2, 256, 384), BF16)), Quant("block", block=(128, 128))
+    )
+    wrapped = device.api.Quantized(q.data, q.scale.reshape(2, 2, 3), q.quant)
+    assert_same_bits(device.download(wrapped.dequantize()), device.download(q.dequantize()))
+
+
 @pytest.mark.parametrize("scale", [1.0, 0.3, 1.7e35, 2e35])
 def test_nvfp4_beside_every_tie(guarded, scale):
     """With the large global scales, the multiplier is at the edge of the subnormals."""

@@ -73,6 +73,21 @@ def test_fused_calls_have_no_silent_second_derivative(torch_device):
         gf.activate_backward(x, x, act="silu", also=["dbias"])
 
 
+def test_a_backward_buffer_that_requires_a_gradient_is_refused(torch_device):
+    x, out = randn(torch_device, 4, 64), randn(torch_device, 4, 64, grad=True)
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        gf.activate_backward(x, x, act="silu", row_scale=x[:, 0], out=out)
+
+
+def test_autograd_notices_an_overwritten_quantized_input(torch_device):
+    x, weights = randn(torch_device, 4, 64), randn(torch_device, 4, grad=True)
+    q = gf.quantize(x, gf.Quant("block"))
+    y = gf.glu(q, act="silu", row_scale=weights)
+    gf.quantize(3 * x, q.quant, out=q)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def training_calls(x, dy, scale, amax):
     delayed = gf.Quant("tensor", scale=scale, amax=amax, columnwise=True)
     saved = gf.quantize(x, gf.Quant("block", scale_layout="mn_major"))

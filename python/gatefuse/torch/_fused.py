@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from gatefuse import _fused, _quantized
+from gatefuse._framework import gradient_buffers
 from gatefuse._spec import Spec
 from gatefuse.torch import _ops
 from gatefuse.torch._autograd import refuse_second_derivative
@@ -86,7 +87,9 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, spec: Spec, dtype: Any, gate: Any, up: Any, *sides: Any) -> Any:
         ctx.spec = spec
         ctx.quantized = [x if isinstance(x, Quantized) else None for x in (gate, up)]
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in (gate, up)), *sides)
+        # Saving a Quantized's bytes lets autograd notice if they are overwritten.
+        saved = (x._data if isinstance(x, Quantized) else x for x in (gate, up))
+        ctx.save_for_backward(*saved, *sides)
         return _fused.forward(
             Quantized, spec, gate, up, None, dtype, _extras(up is not None, *sides)
         )
@@ -142,5 +145,6 @@ def fused_backward(
 ) -> Any:
     if extras.get("quant") is None:
         sides = *_fused.split_bias(extras.get("bias"), up is not None), extras.get("row_scale")
-        refuse_gradient("these options", *_tensors(dy, gate, up, *sides))
+        buffers = gradient_buffers(out, up is not None)
+        refuse_gradient("these options", *_tensors(dy, gate, up, *sides, *buffers))
     return _fused.backward(Quantized, spec, dy, gate, up, out, dtype, also, extras)
