@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "gatefuse/gatefuse.hpp"
+#include "refusal_fixture.hpp"
 
 namespace {
 
@@ -25,25 +26,9 @@ constexpr float kUnwritten = -7;
 
 auto all_near(float value) { return Each(FloatNear(value, 4e-6f * value)); }
 
-// A valid call, which each test then spoils.
-struct Abi : testing::Test {
-  gf_status forward() { return gf_forward(&gate, &up, &output, &options, &context); }
-
-  void expect_failure(gf_status status, gf_status wanted, const char* message) {
-    EXPECT_EQ(status, wanted) << message;
-    EXPECT_THAT(gf_last_error(), HasSubstr(message));
-    EXPECT_THAT(y_values, Each(kUnwritten));
-  }
-
-  // Spoils a copy, so that one test can try several faults.
-  template <class Field, class Value>
-  void expect_refused(Field& field, Value value, const char* message,
-                      gf_status status = GF_INVALID_ARGUMENT) {
-    const Field before = field;
-    field = value;
-    expect_failure(forward(), status, message);
-    field = before;
-  }
+struct Abi : RefusalFixture {
+  gf_status forward() override { return gf_forward(&gate, &up, &output, &options, &context); }
+  void expect_nothing_written() override { EXPECT_THAT(y_values, Each(kUnwritten)); }
 
   DLTensor tensor(std::vector<float>& values) {
     return {values.data(), {kDLCPU, 0}, 2, gf::kF32, shape.data(), nullptr, 0};

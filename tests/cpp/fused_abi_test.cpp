@@ -7,16 +7,16 @@
 #include <vector>
 
 #include "gatefuse/gatefuse.hpp"
+#include "refusal_fixture.hpp"
 
 namespace {
 
 using testing::Each;
-using testing::HasSubstr;
 
 constexpr uint8_t kUnwritten = 0xAA;
 
 // SwiGLU at gate = 32 and up = 7 is 224, to per-tensor E4M3 with a scale that has to be found.
-struct FusedAbi : testing::Test {
+struct FusedAbi : RefusalFixture {
   FusedAbi() {
     y.quant = &quant;
     y.global_scale = scale.get();
@@ -24,22 +24,8 @@ struct FusedAbi : testing::Test {
     context.workspace_bytes = workspace.size();
   }
 
-  gf_status forward() { return gf_forward(gate.get(), up.get(), &y, &options, &context); }
-
-  void expect_failure(gf_status status, gf_status wanted, const char* message) {
-    EXPECT_EQ(status, wanted) << message;
-    EXPECT_THAT(gf_last_error(), HasSubstr(message));
-    EXPECT_THAT(bytes, Each(kUnwritten));
-  }
-
-  template <class Field, class Value>
-  void expect_refused(Field& field, Value value, const char* message,
-                      gf_status status = GF_INVALID_ARGUMENT) {
-    const Field before = field;
-    field = value;
-    expect_failure(forward(), status, message);
-    field = before;
-  }
+  gf_status forward() override { return gf_forward(gate.get(), up.get(), &y, &options, &context); }
+  void expect_nothing_written() override { EXPECT_THAT(bytes, Each(kUnwritten)); }
 
   std::vector<float> gates = std::vector<float>(64, 32);
   std::vector<float> ups = std::vector<float>(64, 7);
