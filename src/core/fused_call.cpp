@@ -141,37 +141,24 @@ void read_side_tensors(FusedArguments& arguments) {
   problem.drow_scale = read_row_values(arguments, options.drow_scale, "drow_scale", true);
 }
 
-// Drops the row axes of one element, and joins each that continues the one before it.
 void merge_row_dims(const Shape& shape, FusedProblem& problem) {
-  const std::array<Matrix*, 8> matrices{&problem.x[0],
-                                        &problem.x[1],
-                                        &problem.dy,
-                                        &problem.outputs[0].plain,
-                                        &problem.outputs[1].plain,
-                                        &problem.y,
-                                        &problem.row_scale,
-                                        &problem.drow_scale};
-  int kept = 0;
-  for (int dim = 0; dim + 1 < shape.rank && problem.rows.count > 0; ++dim) {
-    int64_t size = shape.sizes[shape.rank - 2 - dim];
-    if (size == 1) continue;
-    const auto continues = [&](const Matrix* matrix) {
-      return matrix->row_strides[dim] ==
-             matrix->row_strides[kept - 1] * problem.row_sizes[kept - 1].value();
-    };
-    if (kept > 0 && std::ranges::all_of(matrices, continues)) {
-      size *= problem.row_sizes[--kept].value();
-    } else {
-      for (Matrix* matrix : matrices) matrix->row_strides[kept] = matrix->row_strides[dim];
-    }
-    problem.row_sizes[kept++] = Divisor(size);
-  }
-  problem.row_dims = std::max(kept, 1);
+  if (problem.rows.count == 0 || shape.rank < 2) return;
+  std::array<int64_t, kMaxRowDims> sizes{};
+  std::reverse_copy(shape.sizes.begin(), shape.sizes.begin() + shape.rank - 1, sizes.begin());
+  const std::array stride_lists{problem.x[0].row_strides,
+                                problem.x[1].row_strides,
+                                problem.dy.row_strides,
+                                problem.outputs[0].plain.row_strides,
+                                problem.outputs[1].plain.row_strides,
+                                problem.y.row_strides,
+                                problem.row_scale.row_strides,
+                                problem.drow_scale.row_strides};
+  problem.row_dims = merge_dims(std::span(sizes).first(shape.rank - 1), stride_lists);
+  for (int dim = 0; dim < problem.row_dims; ++dim) problem.row_sizes[dim] = Divisor(sizes[dim]);
 }
 
 std::byte* read_workspace(FusedArguments& arguments, const gf_context& context) {
   const size_t needed = arguments.problem.workspace_bytes;
-  if (needed == 0) return nullptr;
   const size_t given = context.workspace != nullptr ? context.workspace_bytes : 0;
   if (given < needed) {
     fail(GF_WORKSPACE_TOO_SMALL, "context.workspace has ", given, " bytes, but this call needs ",
@@ -211,10 +198,11 @@ FusedProblem fused_problem(const Call& call, TensorReader& reader, const gf_cont
   read_side_tensors(arguments);
   merge_row_dims(call.reference().shape, problem);
 
-  FusedProblem counted = problem;
-  problem.workspace_bytes = assign_workspace(counted, nullptr);
+  problem.workspace_bytes = assign_workspace(problem, nullptr);
   if (reader.planning()) return problem;
-  assign_workspace(problem, read_workspace(arguments, context));
+  if (problem.workspace_bytes > 0) assign_workspace(problem, read_workspace(arguments, context));
+  // A packed output stands in both halves.
+  if (problem.output_count == 1) problem.outputs[kUpHalf] = problem.outputs[kGateHalf];
   check_overlap(arguments);
   return problem;
 }

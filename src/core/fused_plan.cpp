@@ -65,7 +65,6 @@ size_t assign_workspace(FusedProblem& problem, std::byte* workspace) {
     arena.take(rows.table, rows.tiles);
     if (rows.padded_offsets == nullptr) arena.take(rows.padded_offsets, rows.experts + 1);
   }
-  if (problem.output_count == 1) problem.outputs[kUpHalf] = problem.outputs[kGateHalf];
   return arena.used();
 }
 

@@ -34,23 +34,6 @@ void swap_dims(Problem& problem, int a, int b) {
   for (View& view : problem.views) std::swap(view.stride_bytes[a], view.stride_bytes[b]);
 }
 
-// Drops the dimensions of one element, and joins each that continues the one before it.
-void merge_dims(Problem& problem) {
-  int kept = 0;
-  for (int dim = 0; dim < problem.dims; ++dim) {
-    if (problem.sizes[dim] == 1) continue;
-    const auto continues = [&](const View& view) {
-      return view.stride_bytes[dim] == view.stride_bytes[kept - 1] * problem.sizes[kept - 1];
-    };
-    if (kept > 0 && problem.all_views(continues)) {
-      problem.sizes[kept - 1] *= problem.sizes[dim];
-    } else {
-      swap_dims(problem, kept++, dim);
-    }
-  }
-  problem.dims = std::max(kept, 1);
-}
-
 }  // namespace
 
 Layout::Layout(const gf_options& options, const Tensor& gate, bool has_up)
@@ -106,6 +89,23 @@ void Layout::split(const Tensor& first, const Tensor& second, View& gate, View& 
   later.data += first.stride_bytes[first.shape.rank - 1] * block_size_;
 }
 
+int merge_dims(std::span<int64_t> sizes, std::span<int64_t* const> stride_lists) {
+  int kept = 0;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] == 1) continue;
+    const auto continues = [&](const int64_t* strides) {
+      return strides[dim] == strides[kept - 1] * sizes[kept - 1];
+    };
+    if (kept > 0 && std::ranges::all_of(stride_lists, continues)) {
+      sizes[kept - 1] *= sizes[dim];
+    } else {
+      for (int64_t* strides : stride_lists) strides[kept] = strides[dim];
+      sizes[kept++] = sizes[dim];
+    }
+  }
+  return std::max(kept, 1);
+}
+
 void flatten(Problem& problem) {
   const View& output = problem.views[problem.direction == Direction::kForward ? kY : kDgate];
   const auto pace = [&](int dim) { return std::abs(output.stride_bytes[dim]); };
@@ -114,7 +114,10 @@ void flatten(Problem& problem) {
       swap_dims(problem, dim, dim - 1);
     }
   }
-  merge_dims(problem);
+  std::array<int64_t*, kOperandCount> stride_lists{};
+  std::ranges::transform(problem.views, stride_lists.begin(),
+                         [](View& view) { return view.stride_bytes.data(); });
+  problem.dims = merge_dims(std::span(problem.sizes).first(problem.dims), stride_lists);
 }
 
 }  // namespace gatefuse

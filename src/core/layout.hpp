@@ -1,6 +1,8 @@
 // Turns tensors and their layout into the views of a Problem.
 #pragma once
 
+#include <span>
+
 #include "core/tensor.hpp"
 
 namespace gatefuse {
@@ -32,6 +34,10 @@ class Layout {
   Shape output_shape_;
   int64_t block_size_ = 0;
 };
+
+// Drops the dimensions of one element, and joins each that continues the one before it in every
+// list of strides. The fastest comes first. Returns how many are left, which is at least one.
+int merge_dims(std::span<int64_t> sizes, std::span<int64_t* const> stride_lists);
 
 // Orders the dimensions by the output's strides and merges all that can be, for the longest rows.
 void flatten(Problem& problem);

@@ -1,12 +1,17 @@
 // The tensors of a fused call, kept so that each output can be checked against all the others.
 #pragma once
 
+#include <memory>
+
 #include "core/overlap.hpp"
 
 namespace gatefuse {
 
 class Ledger {
  public:
+  // Not defaulted, which would let `Ledger{}` zero every slot.
+  Ledger() {}  // NOLINT(modernize-use-equals-default)
+
   // `checked` marks main tensors whose overlap with each other has been judged already, by the
   // finer rule that allows an output in place.
   const Tensor& add_input(const Tensor& tensor, bool checked = false) {
@@ -17,10 +22,12 @@ class Ledger {
   }
 
   void check_overlap() const {
-    for (const Entry& output : entries()) {
+    for (const Slot& slot : slots()) {
+      const Entry& output = slot.entry;
       if (!output.written) continue;
       if (!output.checked) require_distinct_elements(output.tensor);
-      for (const Entry& other : entries()) {
+      for (const Slot& other_slot : slots()) {
+        const Entry& other = other_slot.entry;
         if (&other == &output || (other.checked && output.checked)) continue;
         require_apart(output.tensor, other.tensor);
       }
@@ -34,10 +41,18 @@ class Ledger {
     bool checked = false;
   };
 
-  const Tensor& add(const Entry& entry) { return (entries_.at(count_++) = entry).tensor; }
-  [[nodiscard]] std::span<const Entry> entries() const { return {entries_.data(), count_}; }
+  // Left unwritten until it is used: a call fills few of them, and they take 12 KB together.
+  union Slot {
+    Slot() {}  // NOLINT(modernize-use-equals-default)
+    Entry entry;
+  };
 
-  std::array<Entry, 40> entries_;  // more than all the tensors that a call can have
+  const Tensor& add(const Entry& entry) {
+    return std::construct_at(&slots_.at(count_++).entry, entry)->tensor;
+  }
+  [[nodiscard]] std::span<const Slot> slots() const { return {slots_.data(), count_}; }
+
+  std::array<Slot, 40> slots_;  // more than all the tensors that a call can have
   size_t count_ = 0;
 };
 

@@ -179,14 +179,13 @@ CheckedQuant quant_of(const Call& call, int operand) {
   return checked;
 }
 
-void require_alike(const Call& call) {
-  const auto traits = [&](int operand) {
+void require_alike(const Call& call, const CheckedQuant& of_dgate) {
+  const auto traits = [&](int operand, const CheckedQuant& checked) {
     const gf_output& given = call.output(operand);
-    const CheckedQuant checked = quant_of(call, operand);
     return std::tuple(checked.quant, checked.round_to, given.data != nullptr,
                       given.columnwise_data != nullptr, given.given_scale != nullptr);
   };
-  if (traits(kDgate) == traits(kDup)) return;
+  if (traits(kDgate, of_dgate) == traits(kDup, quant_of(call, kDup))) return;
   fail(GF_UNSUPPORTED,
        "dgate and dup differ in their quant, their orientations or whether their scale is given; ",
        "one pass writes both alike. Make them agree.");
@@ -207,8 +206,8 @@ void read_outputs(FusedArguments& arguments) {
   FusedProblem& problem = arguments.problem;
   const Operand first = problem.backward() ? kDgate : kY;
   problem.output_count = problem.backward() && call.tensors[kUp] ? 2 : 1;
-  if (problem.output_count == 2) require_alike(call);
   const CheckedQuant checked = quant_of(call, first);
+  if (problem.output_count == 2) require_alike(call, checked);
   problem.quant = checked.quant;
   problem.round_to = *checked.round_to;
   for (int index = 0; index < problem.output_count; ++index) {
