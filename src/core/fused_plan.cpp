@@ -2,25 +2,10 @@
 
 #include <span>
 
+#include "core/workspace.hpp"
+
 namespace gatefuse {
 namespace {
-
-class Arena {
- public:
-  explicit Arena(std::byte* base) : base_(base) {}
-
-  template <class T>
-  void take(T*& pointer, size_t count) {
-    pointer = base_ != nullptr ? reinterpret_cast<T*>(base_ + used_) : nullptr;
-    used_ += round_up<size_t>(count * sizeof(T), 16);
-  }
-
-  [[nodiscard]] size_t used() const { return used_; }
-
- private:
-  std::byte* base_;
-  size_t used_ = 0;
-};
 
 void take_measurements(const FusedProblem& problem, Output& output, Arena& arena) {
   if (problem.quant.has_global_scale() && output.given_scale == nullptr)

@@ -6,7 +6,8 @@ function(gatefuse_test name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-gatefuse_test(host_test abi_test.cpp fused_abi_test.cpp divisor_test.cpp)
+gatefuse_test(host_test abi_test.cpp fused_abi_test.cpp linear_abi_test.cpp
+              divisor_test.cpp schedule_test.cpp)
 
 if(CMAKE_CUDA_COMPILER)
   gatefuse_test(gpu_test dependent_launch_test.cu)

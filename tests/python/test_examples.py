@@ -24,6 +24,18 @@ def test_train_step():
     assert float(losses[-1]) < float(losses[0])
 
 
+def test_transformer_layer():
+    assert "differ from stock" in run_python("examples/transformer.py")
+
+
+def test_training_in_fp8(tmp_path):
+    plot = tmp_path / "losses.png"
+    report = run_python("examples/train_fp8.py", "--steps=30", f"--plot={plot}")
+    losses = re.findall(r"from ([0-9.]+) to ([0-9.]+)", report)
+    assert [float(last) < 0.8 * float(first) for first, last in losses] == [True] * 3
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
 def test_real_models_write_the_same_text():
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         pytest.skip("HF_HUB_OFFLINE is set")

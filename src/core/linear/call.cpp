@@ -22,9 +22,20 @@ void refuse_stray(bool given, const char* names, const char* remedy) {
   if (given) refuse("this call does not take ", names, ". ", remedy);
 }
 
+void check_wishes(const gf_linear_options& linear) {
+  constexpr int32_t kMaxSlices = 32;
+  if (linear.kernel < GF_KERNEL_AUTO || linear.kernel > GF_KERNEL_128X256)
+    refuse("linear.kernel is ", linear.kernel, "; it must be one of the GF_KERNEL_ values.");
+  if (linear.depth_slices < 0 || linear.depth_slices > kMaxSlices) {
+    refuse("linear.depth_slices is ", linear.depth_slices, "; it must be from 1 to ", kMaxSlices,
+           ", or 0 to let the library choose.");
+  }
+}
+
 void read_settings(const LinearArguments& arguments, LinearCall& call) {
   const gf_options& options = call.options = read_struct(arguments.options, "options");
   if (arguments.linear != nullptr) call.linear = read_struct(arguments.linear, "linear");
+  check_wishes(call.linear);
   LinearProblem& problem = call.problem;
   problem.direction = arguments.direction;
   problem.dtype = Dtype::kF32;  // until a tensor tells
@@ -32,9 +43,12 @@ void read_settings(const LinearArguments& arguments, LinearCall& call) {
   problem.activation = options.activation.id;
   problem.params = read_activation(options);
   refuse_stray(options.gate_scales != nullptr || options.up_scales != nullptr ||
-                   options.dy_scales != nullptr || options.columnwise_offsets != nullptr,
-               "options.gate_scales, up_scales, dy_scales or columnwise_offsets",
+                   options.dy_scales != nullptr,
+               "options.gate_scales, up_scales or dy_scales",
                "The operands' scales are in gf_linear_options.");
+
+  if (options.columnwise_offsets != nullptr)
+    call.to_all.note("columnwise_offsets is given, but the epilogue writes no column-wise data.");
 
   const ExpertList list = read_expert_list(options, call.reader, call.ledger);
   problem.experts = {list.experts, 0, list.counts, list.offsets, call.linear.zero_dead_rows != 0};

@@ -9,7 +9,6 @@ namespace gatefuse {
 namespace {
 
 constexpr uint32_t kMaxDecodeTokens = 64;
-constexpr uint32_t kMaxSlices = 32;
 constexpr uint32_t kStepBytes = 128;  // of depth, in one stage of a tile's pipeline
 
 // Null if the kernel can run.
@@ -76,15 +75,6 @@ bool can_split(const LinearProblem& problem, gf_kernel kernel) {
   return kernel == GF_KERNEL_64X128 && !problem.experts;
 }
 
-void read_wishes(const gf_linear_options& linear) {
-  if (linear.kernel < GF_KERNEL_AUTO || linear.kernel > GF_KERNEL_128X256)
-    refuse("linear.kernel is ", linear.kernel, "; it must be one of the GF_KERNEL_ values.");
-  if (linear.depth_slices < 0 || linear.depth_slices > int{kMaxSlices}) {
-    refuse("linear.depth_slices is ", linear.depth_slices, "; it must be from 1 to ", kMaxSlices,
-           ", or 0 to let the library choose.");
-  }
-}
-
 // The fastest of those that the caller allows.
 void choose_kernel(LinearCall& call, const Card& card) {
   LinearProblem& problem = call.problem;
@@ -124,7 +114,7 @@ bool is_faster(const LinearProblem& /*problem*/, const Card& /*card*/) { return 
 }  // namespace
 
 gf_plan plan_linear(LinearCall& call, const Card& card) {
-  read_wishes(call.linear);
+  if (getenv("GF_TUNE")) call.problem.tune = atoi(getenv("GF_TUNE"));
   if (call.to_all) fail(GF_UNSUPPORTED, call.to_all.reason());
   choose_kernel(call, card);
   LinearProblem& problem = call.problem;

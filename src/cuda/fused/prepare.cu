@@ -4,6 +4,7 @@
 
 #include "cuda/fused/site.cuh"
 #include "cuda/fused/steps.cuh"
+#include "cuda/warp.cuh"
 
 namespace gatefuse::cuda {
 namespace {
@@ -25,17 +26,6 @@ GF_DEVICE void clear(const ByteRange& range) {
     range.data[thread < head ? thread : thread + 16 * vectors] = {};
 }
 
-// Each lane gets the combination of its own value and those of the lanes before it.
-template <class Combine>
-GF_DEVICE uint32_t scan(uint32_t value, Combine combine) {
-  GF_UNROLL
-  for (uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
-    const uint32_t earlier = __shfl_up_sync(kAllLanes, value, distance);
-    if (threadIdx.x >= distance) value = combine(earlier, value);
-  }
-  return value;
-}
-
 // One warp takes 32 experts at a time.
 GF_DEVICE void tile_experts(const Rows& rows) {
   uint32_t rows_before = rows.clamp_offset(rows.offsets[0], 0);
@@ -53,8 +43,8 @@ GF_DEVICE void tile_experts(const Rows& rows) {
     if (expert < rows.experts)
       rows.padded_offsets[expert + 1] = static_cast<int32_t>(next_tile * kTile);
     rows.enter_tiles(expert, begin, end, next_tile - tiles);
-    rows_before = __shfl_sync(kAllLanes, end, kWarpSize - 1);
-    tiles_before = __shfl_sync(kAllLanes, next_tile, kWarpSize - 1);
+    rows_before = from_last_lane(end);
+    tiles_before = from_last_lane(next_tile);
   }
   if (threadIdx.x == 0) rows.padded_offsets[0] = 0;
   for (uint32_t index = tiles_before + threadIdx.x; index < rows.tiles; index += kWarpSize)

@@ -22,6 +22,12 @@ __device__ __forceinline__ void load_shared_vector(uint32_t address, uint32_t* w
                : "memory");
 }
 
+__device__ __forceinline__ void store_shared_vector(uint32_t address, const uint32_t* words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Four 8 x 8 matrices of 16-bit values, a word of each for every lane. Lane 8m + r gives the
 // address of row r of matrix m.
 __device__ __forceinline__ void load_matrices(uint32_t address, uint32_t* words) {

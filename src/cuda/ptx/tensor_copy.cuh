@@ -39,9 +39,4 @@ __device__ __forceinline__ void copy_box_to_pair(uint32_t target, const CUtensor
       : "memory");
 }
 
-// Orders this thread's ordinary accesses of shared memory before later copies.
-__device__ __forceinline__ void fence_before_copies() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 }  // namespace gatefuse::ptx

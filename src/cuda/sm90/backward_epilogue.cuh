@@ -21,11 +21,14 @@ class BackwardEpilogue {
       T::kBlocks * T::kColumns / kGradientColumns;  // blocks vary fastest
   static constexpr int kPieceSums = kGradientColumns / 2;
   static constexpr int kPlaneBytes = kBlockRows * kGradientColumns * 2;
+  static constexpr int kGroups = kGradientColumns / 16;
   static constexpr int kSlots = 4;
+  static constexpr int kRingBytes = kSlots * 2 * kPlaneBytes;
+  static constexpr int kNoteBytes = 16;
   using Gradients = Patch<kGradientColumns>;
 
  public:
-  static constexpr int kSharedBytes = kSlots * 2 * kPlaneBytes;
+  static constexpr int kSharedBytes = kRingBytes + kConsumers * 4 * kNoteBytes;
   static constexpr int kBarriers = kConsumers * kPieces + kSlots;
 
   GF_DEVICE BackwardEpilogue(const Arguments& arguments, uint32_t memory, uint32_t barriers)
@@ -61,6 +64,11 @@ class BackwardEpilogue {
 
   GF_DEVICE void run(typename T::Sums& sums, uint32_t job, const Tile& tile,
                      Worker<T> worker) const {
+    // The sums leave no registers for the tile, so each warp notes it in shared memory.
+    const uint32_t note = memory_ + kRingBytes + (worker.consumer * 4 + worker.warp) * kNoteBytes;
+    uint32_t words[] = {tile.rows.first, tile.rows.live, tile.row_tile, tile.first_feature};
+    if (lane_id() == 0) ptx::store_shared_vector(note, words);
+    __syncwarp();
     float pieces[kPieces][kPieceSums];
     GF_UNROLL
     for (int i = 0; i < kPieces * kPieceSums; ++i) {
@@ -70,7 +78,8 @@ class BackwardEpilogue {
     }
     GF_NO_UNROLLING
     for (uint32_t piece = 0;;) {
-      run_piece(pieces[0], piece, job, tile, worker);
+      ptx::load_shared_vector(note, words);
+      run_piece(pieces[0], piece, job, {{0, words[0], words[1]}, words[2], words[3]}, worker);
       if (++piece == kPieces) break;
       fetch_piece<1>(pieces, piece, pieces[0]);
     }
@@ -108,13 +117,14 @@ class BackwardEpilogue {
       if (problem_.bias_parts != nullptr) store_column_sums(gates, ups, tile, worker, block, spot);
       if (problem_.results[kActivated]) {
         GF_UNROLL
-        for (int group = 0; group < kGradientColumns / 16; ++group) gates.put(group, y + 4 * group);
+        for (int group = 0; group < kGroups; ++group) gates.put(group, y + 4 * group);
         gates.store(problem_.results[kActivated], spot);
       }
     } else if (problem_.bias_parts != nullptr) {
       store_column_sums(gates, ups, tile, worker, block, spot);
     }
-    ptx::fence_before_copies();
+    // What was put in the slot has been read back, so it cannot land after the next copy. A proxy
+    // fence would also wait for the stores above to reach memory.
     __syncwarp();
     if (lane_id() == 0) ptx::arrive(vacant(slot));
   }
@@ -122,31 +132,40 @@ class BackwardEpilogue {
   // In the ungated form, the source stands in for the ups.
   GF_DEVICE void differentiate(const float (&sums)[kPieceSums], Gradients gates, Gradients ups,
                                const float (&factors)[2], uint32_t* y, float (&row_sums)[2]) const {
+    // Shared memory is slow to answer while the tensor cores read it, so each group is asked for
+    // while the one before it is worked on.
+    uint32_t words[2][2][4];
+    const auto ask_for = [&](int group) {
+      gates.get(group, words[group % 2][kGateHalf]);
+      if constexpr (T::kGated) ups.get(group, words[group % 2][kUpHalf]);
+    };
+    ask_for(0);
     const float alpha = problem_.alpha.get();
     const float beta = T::kGated ? 0 : problem_.beta.get();
     const float both[2] = {alpha * factors[0], alpha * factors[1]};
     visit_usable<T::kGated>(problem_.activation, [&]<class Definition>(Definition) {
       GF_UNROLL
-      for (int group = 0; group < kGradientColumns / 16; ++group) {
-        uint32_t gate_words[4];
-        uint32_t up_words[4] = {};
-        gates.get(group, gate_words);
-        if (T::kGated || beta != 0) ups.get(group, up_words);
+      for (int group = 0; group < kGroups; ++group) {
+        auto& [gate_words, up_words] = words[group % 2];
+        if (group + 1 < kGroups) ask_for(group + 1);
+        uint32_t source_words[4] = {};
+        if (beta != 0) ups.get(group, source_words);
         GF_UNROLL
         for (int word = 0; word < 4; ++word) {
+          const int row = word % 2;
           float gate[2];
-          float up[2];
+          float up[2] = {1, 1};
           float activated[2];
           unpack_pair<T::kDtype>(gate_words[word], gate);
-          unpack_pair<T::kDtype>(up_words[word], up);
+          if constexpr (T::kGated) unpack_pair<T::kDtype>(up_words[word], up);
+          float source[2];
+          unpack_pair<T::kDtype>(source_words[word], source);
           GF_UNROLL
           for (int i = 0; i < 2; ++i) {
-            const int row = word % 2;
             float sum = sums[8 * group + 2 * word + i];
-            if constexpr (!T::kGated) sum = fmaf(beta, up[i], alpha * sum), up[i] = 1;
+            if constexpr (!T::kGated) sum = fmaf(beta, source[i], alpha * sum);
             const float unscaled = math::forward<Definition>(gate[i], up[i], problem_.params);
-            const auto gradients = math::backward<Definition>(
-                sum * (T::kGated ? both : factors)[row], gate[i], up[i], problem_.params);
+            const auto gradients = math::backward<Definition>(sum * (T::kGated ? both : factors)[row], gate[i], up[i], problem_.params);
             row_sums[row] = fmaf(sum, unscaled, row_sums[row]);
             activated[i] = unscaled * factors[row];
             gate[i] = gradients.dgate;
@@ -188,11 +207,7 @@ class BackwardEpilogue {
       GF_UNROLL
       for (int row = 0; row < kWarpRows; ++row) {
         float values[2];
-        unpack_pair<T::kDtype>(
-            row < spot.rows
-                ? ptx::load_shared_word(patch.chunk(row, lane_id() / 4) + lane_id() % 4 * 4)
-                : 0,
-            values);
+        unpack_pair<T::kDtype>(row < spot.rows ? patch.pair(row) : 0, values);
         totals[0] += values[0];
         totals[1] += values[1];
       }

@@ -46,8 +46,9 @@ GF_DEVICE void consume(const Arguments& arguments, const Jobs<T>& jobs,
     // the epilogue, which needs their registers.
     typename T::Sums sums = {};
     const Tile tile = jobs.tile(job);
+    const bool dead = tile.rows.live == 0 || tile.first_feature >= arguments.problem.width;
     if constexpr (T::kFp8) {
-      multiply_scaled<T>(sums, stages, arguments, tile, worker);
+      dead ? stages.discard(arguments.steps) : multiply_scaled<T>(sums, stages, arguments, tile, worker, job);
     } else if (T::kCanSplit && arguments.pass == Pass::kFinish) {
       add_slices<T>(sums, arguments.problem, jobs.pair(job));
     } else {
@@ -56,14 +57,20 @@ GF_DEVICE void consume(const Arguments& arguments, const Jobs<T>& jobs,
       stages.seek(job, arguments.steps);
       const bool followed = jobs.has(job + 1);
       if (job > 0) ptx::wait_at<kBoth>(kFirstTurn + worker.consumer);
-      multiply_16_bit<T>(sums, stages, arguments.steps, [&] {
+      const auto pass_turn = [&] {
         if (followed) ptx::signal_at<kBoth>(kFirstTurn + (worker.consumer ^ 1));
-      });
+      };
+      if (dead) {
+        stages.discard(arguments.steps);
+        pass_turn();
+      } else {
+        multiply_16_bit<T>(sums, stages, arguments.steps, pass_turn);
+      }
     }
     if (T::kCanSplit && arguments.pass == Pass::kSlices) {
       store_slice<T>(sums, arguments.problem, jobs.pair(job), jobs.slice(job));
     } else {
-      epilogue.run(sums, job, tile, worker);
+      if (T::kBackward || !(arguments.problem.tune & 8)) epilogue.run(sums, job, tile, worker);
     }
   }
 }
@@ -95,8 +102,8 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
   __syncthreads();
 
   const Jobs<T> jobs(arguments, schedule);
-  const uint32_t warp =
-      __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);  // now known to be uniform
+  // The shuffle shows the compiler that all lanes agree.
+  const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   if (warp < 4) {
     ptx::shrink_registers<T::kBackward ? 24 : 40>();
     const Pass pass = T::kCanSplit ? arguments.pass : Pass::kWhole;

@@ -57,7 +57,7 @@ class StepScales {
       : problem_(problem) {
     GF_UNROLL
     for (int i = 0; i < 2; ++i) {
-      // A dead row borrows the scale of a live one. A tile with none loads no scale.
+      // A dead row borrows the scale of a live one.
       const uint32_t row = tile.rows.first + min_of(worker.own_row(0) + 8 * i, tile.rows.live - 1);
       token_[i] =
           problem.x.scales.index(tile.rows.expert, problem.experts.line_of(tile.rows.expert, row));
@@ -67,7 +67,6 @@ class StepScales {
     const bool loads = column.feature < problem.width && !scales.differ_by_row();
     weight_ = loads ? scales.data + scales.index(tile.rows.expert, column.feature) : nullptr;
     weight_stride_ = scales.depth_stride;
-    live_ = tile.rows.live > 0;
   }
 
   struct Values {
@@ -79,7 +78,7 @@ class StepScales {
     Values values{{0, 0}, 1};
     GF_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if (live_) values.tokens[i] = problem_.x.scales.data[token_[i]];
+      values.tokens[i] = problem_.x.scales.data[token_[i]];
       token_[i] += problem_.x.scales.depth_stride;
     }
     if (weight_ != nullptr) values.weight = *weight_, weight_ += weight_stride_;
@@ -91,18 +90,20 @@ class StepScales {
   uint32_t token_[2];
   const float* weight_;
   uint32_t weight_stride_;
-  bool live_;
 };
 
 // The tensor cores keep too few bits of an FP8 sum, so each step's goes to a fresh partial sum,
 // which is then scaled and added in FP32. Meanwhile they work for the other consumer.
 template <class T, Dtype kFormat, class Stages>
 GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t steps,
-                            StepScales<T>& scales, Worker<T> worker) {
+                            StepScales<T>& scales, Worker<T> worker, int tune, uint32_t job) {
   constexpr int kParts = T::kColumns > 192 ? 2 : 1;
   constexpr int kPartSums = T::kSums / kParts;
   constexpr int kChunkSums = kChunkColumns / 2;
   auto coming = scales.next();
+  if ((tune & 1) && worker.consumer == 1) ptx::signal_at<256>(1);
+  const uint32_t lead = tune >> 1 & 3;
+  if (lead && job == 0 && worker.consumer == 1) ptx::wait_at<256>(3);
   GF_NO_UNROLLING
   for (uint32_t step = 0; step < steps; ++step) {
     stages.wait();
@@ -114,6 +115,8 @@ GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t st
     GF_UNROLL
     for (int part = 0; part < kParts; ++part) {
       float partial[kPartSums];
+      if (tune & 1) ptx::wait_at<256>(1 + worker.consumer);
+      if (lead && job == 0 && worker.consumer == 0 && step == lead && part == 0) ptx::signal_at<256>(3);
       ptx::begin_wgmmas();
       GF_UNROLL
       for (int i = 0; i < kWgmmasPerStep; ++i) {
@@ -122,6 +125,7 @@ GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t st
             weights + (part * 2 * kPartSums * kLineUnits + i * kWgmmaUnits), i);
       }
       ptx::commit_wgmmas();
+      if ((tune & 1) && !(worker.consumer == 1 && part == kParts - 1 && step + 1 == steps)) ptx::signal_at<256>(2 - worker.consumer);
       float factors[kPartSums / kChunkSums][2];
       GF_UNROLL
       for (int chunk = 0; chunk < kPartSums / kChunkSums; ++chunk) {
@@ -145,13 +149,13 @@ GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t st
 
 template <class T, class Stages>
 GF_DEVICE void multiply_scaled(typename T::Sums& sums, Stages& stages, const Arguments& arguments,
-                               const Tile& tile, Worker<T> worker) {
+                               const Tile& tile, Worker<T> worker, uint32_t job) {
   const LinearProblem& problem = arguments.problem;
   StepScales<T> scales(problem, tile, worker);
   if (problem.x.dtype == Dtype::kE4M3) {
-    multiply_fp8<T, Dtype::kE4M3>(sums[0], stages, arguments.steps, scales, worker);
+    multiply_fp8<T, Dtype::kE4M3>(sums[0], stages, arguments.steps, scales, worker, problem.tune, job);
   } else {
-    multiply_fp8<T, Dtype::kE5M2>(sums[0], stages, arguments.steps, scales, worker);
+    multiply_fp8<T, Dtype::kE5M2>(sums[0], stages, arguments.steps, scales, worker, problem.tune, job);
   }
   if (!problem.weights[0].scales.differ_by_row() && !problem.weights[1].scales.differ_by_row())
     return;

@@ -71,6 +71,11 @@ class Patch {
     }
   }
 
+  // The lane's two columns of a row.
+  GF_DEVICE uint32_t pair(uint32_t row) const {
+    return ptx::load_shared_word(chunk(row, lane_id() / 4) + lane_id() % 4 * 4);
+  }
+
  private:
   GF_DEVICE uint32_t matrices(uint32_t group) const {
     return chunk(lane_id() % kWarpRows, 2 * group + lane_id() / kWarpRows);

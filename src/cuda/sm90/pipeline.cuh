@@ -85,6 +85,16 @@ class Pipeline {
       ptx::arrive_in_block(empty(stage_ == 0 ? kStages - 1 : stage_ - 1), lane_id());
   }
 
+  // For a tile that only fills up a pair. The power that this saves speeds up the other SMs.
+  GF_DEVICE void discard(uint32_t steps) {
+    GF_NO_UNROLLING
+    for (uint32_t step = 0; step < steps; ++step) {
+      wait();
+      advance();
+      release_previous();
+    }
+  }
+
  private:
   GF_DEVICE uint32_t full(uint32_t stage) const { return barriers_ + stage * kBarrierBytes; }
   GF_DEVICE uint32_t empty(uint32_t stage) const { return full(kStages + stage); }

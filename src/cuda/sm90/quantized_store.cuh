@@ -58,18 +58,10 @@ GF_DEVICE void store_quantized(const Patch<kScaleDepth>& patch, const LinearProb
       GF_UNROLL
       for (int i = 0; i < 4; ++i) unpack_pair<kDtype>(words[chunk][i], values + 2 * i);
       uint32_t bytes[2];
-      GF_UNROLL
-      for (int i = 0; i < 8; ++i) values[i] *= multiplier;
       if (quant.format == Dtype::kE4M3) {
-        GF_UNROLL
-        for (int i = 0; i < 2; ++i)
-          bytes[i] = ptx::to_e4m3x2(values[4 * i], values[4 * i + 1]) |
-                     ptx::to_e4m3x2(values[4 * i + 2], values[4 * i + 3]) << 16;
+        encode_bytes<Dtype::kE4M3, 8>(values, multiplier, bytes);
       } else {
-        GF_UNROLL
-        for (int i = 0; i < 2; ++i)
-          bytes[i] = ptx::to_e5m2x2(values[4 * i], values[4 * i + 1]) |
-                     ptx::to_e5m2x2(values[4 * i + 2], values[4 * i + 3]) << 16;
+        encode_bytes<Dtype::kE5M2, 8>(values, multiplier, bytes);
       }
       if (is_live(chunk))
         ptx::store_global<8>(

@@ -49,28 +49,24 @@ def _matrix(q: Any, rows: slice = slice(None)) -> _Matrix:
     return _Matrix(q.data[rows], q.scale[rows])
 
 
+def _by_column(scale: Tensor) -> Tensor:
+    """With exactly the strides that PyTorch asks for, even along an axis of one."""
+    return scale.T.contiguous().view(-1).as_strided(scale.shape, (1, len(scale)))
+
+
 def _product(a: _Matrix, b: _Matrix, dtype: torch.dtype) -> Tensor:
     """a b^T. PyTorch takes block scales only on Hopper; elsewhere this gives the same numbers."""
     on_hopper = a.data.is_cuda and torch.cuda.get_device_capability(a.data.device) == (9, 0)
     if not on_hopper or a.data.numel() == 0:
         return (a.values() @ b.values().T).to(dtype)
+    lines = F.ScalingType.BlockWise1x128
     if len(b.scale) == len(b.data):
-        b_scale = b.scale.T.contiguous()
+        b_scale, recipe = _by_column(b.scale), lines
     else:
         # cuBLASLt reads rows of scales that are padded to a multiple of four.
-        groups = b.scale.shape[1]
+        groups, recipe = b.scale.shape[1], F.ScalingType.BlockWise128x128
         b_scale = (F.pad(b.scale, (0, -groups % 4)) if groups % 4 else b.scale).T
-    scaling = F.ScalingType
-    recipe = scaling.BlockWise1x128 if len(b.scale) == len(b.data) else scaling.BlockWise128x128
-    return F.scaled_mm(
-        a.data,
-        b.data.T,
-        a.scale.T.contiguous().T,
-        scaling.BlockWise1x128,
-        b_scale.T if recipe == scaling.BlockWise1x128 else b_scale,
-        recipe,
-        output_dtype=dtype,
-    )
+    return F.scaled_mm(a.data, b.data.T, _by_column(a.scale), lines, b_scale, recipe, output_dtype=dtype)
 
 
 def _padded(x: Tensor) -> Tensor:

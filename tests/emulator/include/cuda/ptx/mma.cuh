@@ -1,0 +1,31 @@
+// The warp's multiply, with each operand fetched from the lane that the PTX manual gives it to.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/memory.cuh"
+
+namespace gatefuse::ptx {
+
+template <bool kBf16>
+void mma(float (&sums)[4], const uint32_t (&a)[4], const uint32_t* b) {
+  const unsigned lane = threadIdx.x % 32;
+  const auto decode = kBf16 ? Bf16::decode : F16::decode;
+  for (unsigned pair = 0; pair < 8; ++pair) {  // along the depth
+    const unsigned holder = pair % 4;
+    const uint32_t rows[] = {emulator::shuffle(a[pair / 4 * 2], lane / 4 * 4 + holder),
+                             emulator::shuffle(a[pair / 4 * 2 + 1], lane / 4 * 4 + holder)};
+    const uint32_t columns[] = {emulator::shuffle(b[pair / 4], lane % 4 * 8 + holder),
+                                emulator::shuffle(b[pair / 4], lane % 4 * 8 + 4 + holder)};
+    for (int i = 0; i < 4; ++i) {
+      for (const int shift : {0, 16})
+        sums[i] += decode(rows[i / 2] >> shift & 0xFFFF) * decode(columns[i % 2] >> shift & 0xFFFF);
+    }
+  }
+}
+
+inline void load_once(const void* address, uint32_t* words) { load_global<16>(address, words); }
+inline void prefetch_to_l2(const void* /*address*/) {}
+
+}  // namespace gatefuse::ptx
