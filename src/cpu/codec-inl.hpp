@@ -69,7 +69,14 @@ GF_INLINE Halves to_f16(Floats x) {
 }
 #else
 inline constexpr hn::Rebind<hwy::float16_t, decltype(kFloats)> kF16s;
-GF_INLINE Floats from_f16(Halves bits) { return hn::PromoteTo(kFloats, hn::BitCast(kF16s, bits)); }
+
+template <class Bits>
+GF_INLINE auto from_f16(Bits bits) {
+  using Tag = hn::DFromV<Bits>;
+  return hn::PromoteTo(hn::Rebind<float, Tag>(),
+                       hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), bits));
+}
+
 GF_INLINE Halves to_f16(Floats x) { return hn::BitCast(kHalves, hn::DemoteTo(kF16s, x)); }
 #endif
 

@@ -55,6 +55,7 @@ class Worker {
     run_buffered(cursor, head);
 
     Strip strip{{}, (count - head) / kStep * kStep, problem_.params, bypass};
+    strip.ahead_bytes.fill(kAheadBytes);
     for (int operand = 0; operand < kOperandCount; ++operand) {
       const View& view = problem_.views[operand];
       if (view.data != nullptr) strip.data[operand] = cursor.address(view);

@@ -1,25 +1,23 @@
-// The quantizing store stage. It sees only lines, so it serves rows and columns alike.
+// The quantizing store stage: finds the scales of held values, and writes them with the codes.
 #pragma once
-
-#include <optional>
 
 #include "cpu/fused_source.hpp"
 
 namespace gatefuse::cpu {
 
-// Up to a strip of one line, which starts on a group of scales.
-struct Run {
-  const std::byte* values;  // in round_to, and zero from the count up to a multiple of 16
+// Where the first of some lines goes. It starts on a group of scales.
+struct Place {
   uint32_t expert;
   uint32_t line;
   uint32_t position;
-  int count;
+  bool opens_line;  // then a scale for the whole line is written
 };
 
 // Any thread may call it. Signed, so that a negative number in the caller's amax counts as least.
 void raise(Amax* target, Amax amax);
 
-// One thread's writer for one output.
+// One thread's writer for one output. It takes the rows of a patch, or a band of a tile. Values are
+// in round_to, and a group that is cut short is filled with zeros.
 class Sink {
  public:
   Sink(const FusedProblem& problem, const Sweep& sweep, int plane);
@@ -29,19 +27,50 @@ class Sink {
 
   [[nodiscard]] const Output& output() const { return output_; }
 
-  // The largest magnitude of a run, which also counts towards the tensor's.
-  Amax measure(const std::byte* values, int count);
+  // The largest magnitude of each line. They also count towards the tensor's.
+  const Amax* measure_rows(const Held& held);
+  const Amax* measure_band(const Held& held);
 
-  // Finds the scales itself, unless they span more than the run and `shared` is their amax. A scale
-  // for the whole line is written if `opens_line`.
-  void store(const Lines& lines, const Run& run, std::optional<Amax> shared, bool opens_line);
+  // These find the scales themselves, unless those span more than is held. Then each line is one
+  // group, and `known` has its amax.
+  void store_rows(const Held& held, const Place& place, const Amax* known, Upcoming upcoming);
+  void store_band(const Held& held, const Place& place, const Amax* known);
 
  private:
-  const FusedProblem& problem_;
+  static constexpr int kMaxGroups = kPatch / 16;
+  static_assert(kMaxGroups >= kTile, "measure_rows takes a whole tile too");
+
+  // One line of values and its multipliers, each with the step to the next.
+  struct Line {
+    const std::byte* values;
+    int64_t value_stride;
+    int count;
+    const float* multipliers;
+    int multiplier_stride;
+  };
+
+  Amax copy_known(const Amax* known, int count);
+  bool find_scales(int count, Amax largest);
+  [[nodiscard]] bool opens_scale(const Place& place, int line) const;
+  void store_row_scales(const Held& held, const Place& place) const;
+  void store_band_scales(const Held& held, const Place& place) const;
+  [[nodiscard]] Codes codes_at(const Lines& lines, const Place& place, int count) const;
+  void encode_slowly(const Line& line, std::byte* codes) const;
+
+  const Quant quant_;
+  const Dtype dtype_;
+  const QuantizeLoops& loops_;
   const Output& output_;
   Amax* tensor_amax_;
   GlobalScale global_;
+  bool ordinary_global_;
+  bool large_;
   Amax largest_ = 0;
+
+  // Of the groups of the rows or the band in hand.
+  alignas(kVectorAlignment) std::array<Amax, kMaxGroups + kGroupStep> amaxes_{};
+  alignas(kVectorAlignment) std::array<float, kMaxGroups + kGroupStep> multipliers_{};
+  alignas(kVectorAlignment) std::array<uint32_t, kMaxGroups + kGroupStep> stored_{};
 };
 
 }  // namespace gatefuse::cpu

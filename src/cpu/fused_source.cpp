@@ -121,29 +121,45 @@ Source::Source(const FusedProblem& problem, const Sweep& sweep) : problem_(probl
   backward_loop_ = loops().activate(problem.activation, Direction::kBackward, Dtype::kF32);
 }
 
-bool Source::adjacent(const Site& site) const {
-  const Divisor& block = problem_.columns.block;
-  return !problem_.columns.packed ||
-         block.divide(site.column) == block.divide(site.column + site.count - 1);
-}
-
-void Source::run(const Site& site, const Destination& destination) const {
-  if (direct_ && site.count % kStep == 0 && adjacent(site)) {
-    run_direct(site, destination);
-  } else {
-    run_in_f32(site, destination);
-  }
-}
-
-void Source::prefetch(const Site& site) const {
-  constexpr int kLineBytes = 64;
-  if (!direct_ || !adjacent(site)) return;
-  for (const std::byte* input : inputs_at(site)) {
-    for (int at = 0; input != nullptr && at < site.count * size_of(problem_.round_to);
-         at += kLineBytes) {
-      __builtin_prefetch(input + at, 0, 2);
+// Cuts the patch into pieces that start on whole steps, and if possible lie in one block of the
+// layout. Sums are not cut, so that their order is the same in every layout.
+void Source::run(const Patch& patch, const Destination& destination) const {
+  Patch piece = patch;
+  for (int done = 0; done < patch.count; done += piece.count) {
+    piece.column = patch.column + done;
+    piece.count = patch.count - done;
+    Destination part = destination;
+    for (std::byte*& held : part.held) held += done * size_of(problem_.round_to);
+    const int in_block = rest_of_block(problem_.columns, piece.column, piece.count);
+    if (direct_ && in_block >= kStep) {
+      piece.count = in_block / kStep * kStep;
+      direct_loop_ != nullptr ? run_direct(piece, part) : copy(piece, part);
+      continue;
+    }
+    if (in_block % kStep == 0 && !problem_.has_sums()) piece.count = in_block;
+    piece.count = min_of(piece.count, kStrip);
+    for (int row = 0; row < patch.rows; ++row) {
+      run_in_f32(piece.at(row), part);
+      for (std::byte*& held : part.held) held += part.row_stride;
+      if (part.row_sums != nullptr) ++part.row_sums;
     }
   }
+}
+
+const std::byte* Source::unchanged(const Site& site) const {
+  return direct_ && direct_loop_ == nullptr ? inputs_at(site)[kGate] : nullptr;
+}
+
+Upcoming Source::upcoming(const Patch& patch) const {
+  const Input& input = problem_.x[kGateHalf];
+  const std::byte* const values = unchanged(patch);
+  if (values == nullptr) return {};
+  return {values + bytes_to_next(patch, input), input.row_strides[0]};
+}
+
+// A guess, for prefetching: the next patch is below this one in a tile, and otherwise beside it.
+int64_t Source::bytes_to_next(const Patch& patch, const Input& input) const {
+  return sweep_.tiles ? patch.rows * input.row_strides[0] : patch.count * input.column_stride;
 }
 
 std::array<std::byte*, kY> Source::inputs_at(const Site& site) const {
@@ -158,28 +174,44 @@ std::array<std::byte*, kY> Source::inputs_at(const Site& site) const {
 }
 
 // The plain loop reads the tensors themselves, and rounds as it writes the held values.
-void Source::run_direct(const Site& site, const Destination& destination) const {
-  const auto [gate, up, dy] = inputs_at(site);
-  if (direct_loop_ == nullptr) {
-    std::memcpy(destination.held[0], gate, site.count * size_of(problem_.round_to));
-    return;
+void Source::run_direct(const Patch& patch, const Destination& destination) const {
+  const Input* const inputs[kY] = {&problem_.x[kGateHalf], &problem_.x[kUpHalf], &problem_.dy};
+  constexpr int kRowsAhead = 2;  // the hardware does not follow a tile's short rows
+  Strip strip{{}, patch.count, problem_.params, false};
+  for (int i = 0; i < kY; ++i)
+    strip.ahead_bytes[i] = sweep_.tiles ? kRowsAhead * inputs[i]->row_strides[0] : kAheadBytes;
+  int half = 0;
+  sweep_.source_column(problem_, patch.column, half);
+  alignas(kVectorAlignment) std::array<std::byte, kPatch * sizeof(float)> unwanted;
+  for (int row = 0; row < patch.rows; ++row) {
+    if (row == 0 || problem_.row_dims > 1) {
+      std::ranges::copy(inputs_at(patch.at(row)), strip.data.begin());
+    } else {
+      for (int i = 0; i < kY; ++i) strip.data[i] += inputs[i]->row_strides[0];
+    }
+    const int64_t offset = row * destination.row_stride;
+    strip.data[kY] = strip.data[kDgate + half] = destination.held[0] + offset;
+    strip.data[kDup - half] = sweep_.by_output ? unwanted.data() : destination.held[1] + offset;
+    direct_loop_(strip);
   }
-  Strip strip{{gate, up, dy, destination.held[0], destination.held[0], destination.held[1]},
-              site.count,
-              problem_.params,
-              false};
-  Values unwanted;
-  if (sweep_.by_output) {
-    int half = 0;
-    sweep_.source_column(problem_, site.column, half);
-    strip.data[kDgate + half] = destination.held[0];
-    strip.data[kDup - half] = unwanted.bytes();
+}
+
+void Source::copy(const Patch& patch, const Destination& destination) const {
+  const int bytes = patch.count * size_of(problem_.round_to);
+  const int64_t ahead = bytes_to_next(patch, problem_.x[kGateHalf]);
+  // Rows that are encoded next do this better.
+  const bool fetch = sweep_.measure || !problem_.outputs[0].rowwise || problem_.quant.square();
+  for (int row = 0; row < patch.rows; ++row) {
+    const std::byte* const values = unchanged(patch.at(row));
+    for (int at = 0; fetch && at < bytes; at += kLineBytes)
+      prefetch<kLineBytes>(values + ahead + at);
+    std::memcpy(destination.held[0] + row * destination.row_stride, values, bytes);
   }
-  direct_loop_(strip);
 }
 
 void Source::run_in_f32(const Site& site, const Destination& destination) const {
-  const StripColumns columns(problem_, sweep_, site, adjacent(site));
+  const bool adjacent = rest_of_block(problem_.columns, site.column, site.count) == site.count;
+  const StripColumns columns(problem_, sweep_, site, adjacent);
   Operands in(problem_, site, columns);
   if (!problem_.backward()) {
     if (forward_loop_ != nullptr) in.activate(problem_, forward_loop_, site.count, &in.x[0]);
@@ -187,7 +219,7 @@ void Source::run_in_f32(const Site& site, const Destination& destination) const 
   } else {
     if ((problem_.y || problem_.drow_scale) && !sweep_.measure && sweep_.output == 0) {
       const float sum = recompute(problem_, forward_loop_, site, columns, in);
-      if (destination.row_sum != nullptr) *destination.row_sum = sum;
+      if (destination.row_sums != nullptr) *destination.row_sums = sum;
     }
     if (problem_.row_scale) scale(in.dy, site.count, in.row_scale);
     in.activate(problem_, backward_loop_, site.count, nullptr);

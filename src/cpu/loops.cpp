@@ -13,32 +13,13 @@
 #define HWY_TARGET_INCLUDE "cpu/loops.cpp"
 #include <hwy/foreach_target.h>
 
+#include "cpu/activate-inl.hpp"
 #include "cpu/codec-inl.hpp"
-#include "cpu/quantize-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatefuse::cpu::HWY_NAMESPACE {
 
 static_assert(kStep % kRealLanes == 0);
-
-template <class Definition, Direction kDirection, class Codec>
-void activate_loop(const Strip& given) {
-  const Strip strip = given;  // a copy, which no store can change
-  const auto& data = strip.data;
-  const bool gated = data[kUp] != nullptr;
-  for (int64_t at = 0; at < strip.count * Codec::kBytes; at += kRealLanes * Codec::kBytes) {
-    const Real gate = Codec::load(data[kGate] + at);
-    const Real up = gated ? Codec::load(data[kUp] + at) : Real(1.0f);
-    if constexpr (kDirection == Direction::kForward) {
-      Codec::store(forward<Definition>(gate, up, strip.params), data[kY] + at, strip.bypass_caches);
-    } else {
-      const auto [dgate, dup] =
-          backward<Definition>(Codec::load(data[kDy] + at), gate, up, strip.params);
-      Codec::store(dgate, data[kDgate] + at, strip.bypass_caches);
-      if (gated) Codec::store(dup, data[kDup] + at, strip.bypass_caches);
-    }
-  }
-}
 
 template <class From, class To>
 void convert_loop(const std::byte* source, std::byte* target, int64_t count) {
@@ -53,9 +34,9 @@ using Bf16 = Codec<Dtype::kBF16>;
 
 template <class Definition, Direction kDirection>
 ActivateLoop activate_for(Dtype dtype) {
-  if (dtype == Dtype::kF32) return activate_loop<Definition, kDirection, F32>;
-  return dtype == Dtype::kF16 ? activate_loop<Definition, kDirection, F16>
-                              : activate_loop<Definition, kDirection, UnorderedBf16>;
+  if (dtype == Dtype::kF32) return Activator<Definition, kDirection, F32>::run;
+  return dtype == Dtype::kF16 ? Activator<Definition, kDirection, F16>::run
+                              : Activator<Definition, kDirection, UnorderedBf16>::run;
 }
 
 ActivateLoop find_activate(int activation, Direction direction, Dtype dtype) {
@@ -77,9 +58,10 @@ ConvertLoop find_from_f32(Dtype dtype) {
   return dtype == Dtype::kF16 ? convert_loop<F32, F16> : convert_loop<F32, Bf16>;
 }
 
+const QuantizeLoops& find_quantize(Dtype dtype, Dtype format);  // in quantize_loops.cpp
+
 constexpr Loops named_loops(const char* target) {
-  return {target,       find_activate, find_to_f32, find_from_f32,
-          group_amaxes, encode_values, transpose};
+  return {target, find_activate, find_to_f32, find_from_f32, find_quantize};
 }
 
 }  // namespace gatefuse::cpu::HWY_NAMESPACE

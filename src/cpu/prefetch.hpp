@@ -1,0 +1,19 @@
+// Asking memory early for what a loop will need.
+#pragma once
+
+#include <cstddef>
+
+#include "gatefuse/math/definition.hpp"
+
+namespace gatefuse::cpu {
+
+inline constexpr int kLineBytes = 64;  // of a cache line
+inline constexpr int kPageBytes = 4096;
+
+// Any address will do: a prefetch never faults.
+template <int kBytes>
+GF_INLINE void prefetch(const std::byte* address) {
+  GF_UNROLL for (int at = 0; at < kBytes; at += kLineBytes) __builtin_prefetch(address + at, 0, 2);
+}
+
+}  // namespace gatefuse::cpu
