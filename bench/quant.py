@@ -76,9 +76,10 @@ def moved_bytes(inputs: Inputs, backward: bool, q: gf.Quantized) -> int:
 
 
 def works(device: str) -> Iterator[tuple[bool, gf.Quant, dict[str, str]]]:
-    for (name, options), (backward, both) in itertools.product(
-        recipes(device).items(), [(False, False), (False, True), (True, True)]
-    ):
+    kinds = [(False, False), (False, True), (True, False), (True, True)]
+    if device != "cpu":
+        kinds.remove((True, False))
+    for (name, options), (backward, both) in itertools.product(recipes(device).items(), kinds):
         work = f"{'backward' if backward else 'forward'}, {'both' if both else 'row-wise'}"
         yield backward, gf.Quant(**options, columnwise=both), {"work": work, "recipe": name}
 
