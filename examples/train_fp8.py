@@ -45,7 +45,9 @@ def train(model: nn.Module, batches: Tensor) -> list[float]:
 
 
 def plot(curves: dict[str, list[float]], path: Path) -> None:
-    _, (whole, gaps) = plt.subplots(2, sharex=True, figsize=(7, 5), height_ratios=[3, 1], layout="tight")
+    _, (whole, gaps) = plt.subplots(
+        2, sharex=True, figsize=(7, 5), height_ratios=[3, 1], layout="tight"
+    )
     for way, losses in curves.items():
         whole.plot(losses, label=way, linewidth=0.8)
         gaps.plot([a - b for a, b in zip(losses, curves[WAYS[0]], strict=True)], linewidth=0.8)

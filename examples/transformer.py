@@ -44,11 +44,15 @@ class StockMLP(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, symbols: int, length: int, layers: int, depth: int, width: int, **options: Any) -> None:
+    def __init__(
+        self, symbols: int, length: int, layers: int, depth: int, width: int, **options: Any
+    ) -> None:
         super().__init__()
         self.symbols = nn.Embedding(symbols, depth)
         self.positions = nn.Parameter(torch.randn(length, depth))
-        self.layers = nn.Sequential(*(Layer(depth, width, depth // 64, **options) for _ in range(layers)))
+        self.layers = nn.Sequential(
+            *(Layer(depth, width, depth // 64, **options) for _ in range(layers))
+        )
         self.head = nn.Sequential(nn.RMSNorm(depth), nn.Linear(depth, symbols))
 
     def forward(self, text: Tensor) -> Tensor:

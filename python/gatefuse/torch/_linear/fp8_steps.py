@@ -66,7 +66,9 @@ def _product(a: _Matrix, b: _Matrix, dtype: torch.dtype) -> Tensor:
         # cuBLASLt reads rows of scales that are padded to a multiple of four.
         groups, recipe = b.scale.shape[1], F.ScalingType.BlockWise128x128
         b_scale = (F.pad(b.scale, (0, -groups % 4)) if groups % 4 else b.scale).T
-    return F.scaled_mm(a.data, b.data.T, _by_column(a.scale), lines, b_scale, recipe, output_dtype=dtype)
+    return F.scaled_mm(
+        a.data, b.data.T, _by_column(a.scale), lines, b_scale, recipe, output_dtype=dtype
+    )
 
 
 def _padded(x: Tensor) -> Tensor:
@@ -130,7 +132,7 @@ def backward(
 ) -> steps.Gradients:
     dtype, saved_spec = dy.dtype, halves.preact_spec(spec)
     parts = halves.parts(spec, halves.width_of(spec, operands.w_gate))
-    preact = Quantized(*kept, calls.PREACT_QUANT, dtype=dtype)
+    preact = Quantized(kept[0], kept[1], calls.PREACT_QUANT, dtype=dtype)
     gradients = {}
     if "down_bias" in wanted:
         gradients["down_bias"] = matmul.as_matrix(dy).sum(0, dtype=torch.float32)

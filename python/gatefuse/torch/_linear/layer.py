@@ -23,7 +23,9 @@ from gatefuse.torch._linear.operands import FP8, INPUT, NOTHING, PREACT, Mode, O
 def _forward(tensors: Sequence[Any], mode: Sequence[int], *spec: Any) -> list[Tensor]:
     chosen = Mode(*mode)
     with torch.no_grad(), torch._C._DisableAutocast():
-        return (fp8_steps if chosen.fp8 else steps).forward(Spec(*spec), Operands(*tensors), chosen)
+        return (fp8_steps.forward if chosen.fp8 else steps.forward)(
+            Spec(*spec), Operands(*tensors), chosen
+        )
 
 
 def _fake_forward(tensors: Sequence[Any], mode: Sequence[int], *given: Any) -> list[Tensor]:
@@ -118,7 +120,14 @@ class _Layer(torch.autograd.Function):
             refuse_second_derivative(ctx)
         saved, count = ctx.saved_tensors, len(Operands._fields)
         needs = list(ctx.needs_input_grad[2:])
-        arguments = dy, list(saved[count:]), list(saved[:count]), needs, list(ctx.mode), *ctx.spec
+        arguments: Any = (
+            dy,
+            list(saved[count:]),
+            list(saved[:count]),
+            needs,
+            list(ctx.mode),
+            *ctx.spec,
+        )
         if is_direct(dy, *saved):
             # Unless the graph will run again, the gradients can take the place of gate and up.
             last_use = not torch._C._autograd._get_current_graph_task_keep_graph()

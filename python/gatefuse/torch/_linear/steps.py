@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gatefuse import _fused
@@ -30,9 +29,9 @@ def _combine(operands: Operands, rows: Tensor) -> Tensor:
     """Each token's rows, summed in float32 and in a fixed order."""
     if operands.places is None:
         return rows
-    if operands.places.numel() == 0 or rows.numel() == 0:
-        return rows.new_zeros(len(operands.places), rows.shape[1])
-    return F.embedding_bag(operands.places, rows, mode="sum", padding_idx=len(rows) - 1)
+    rows[-1].zero_()
+    chosen = rows.index_select(0, operands.places.flatten())
+    return chosen.view(*operands.places.shape, rows.shape[1]).sum(1)
 
 
 def _keeps_own_layout(spec: Spec, operands: Operands, mode: Mode) -> bool:
@@ -274,7 +273,7 @@ def backward(
     if mode.keep == INPUT:
         gradients = _chunked_gradients(spec, operands, mode, dy, wanted)
     elif mode.keep == FP8:
-        preact = Quantized(*kept, calls.PREACT_QUANT).dequantize(dy.dtype)
+        preact = Quantized(kept[0], kept[1], calls.PREACT_QUANT).dequantize(dy.dtype)
         gradients = _gradients(spec, operands, mode, dy, preact, wanted, True)
     else:
         gradients = _gradients(spec, operands, mode, dy, kept[0], wanted, overwrite)

@@ -26,6 +26,5 @@ void mma(float (&sums)[4], const uint32_t (&a)[4], const uint32_t* b) {
 }
 
 inline void load_once(const void* address, uint32_t* words) { load_global<16>(address, words); }
-inline void prefetch_to_l2(const void* /*address*/) {}
 
 }  // namespace gatefuse::ptx
