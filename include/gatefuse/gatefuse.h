@@ -189,7 +189,7 @@ typedef struct gf_options {
 /* The kernels of the matrix products. A tile is tokens x sums, and needs Hopper (sm_90). */
 typedef enum gf_kernel {
   GF_KERNEL_AUTO = 0,
-  GF_KERNEL_DECODE = 1, /* forward, up to 64 tokens, on any GPU */
+  GF_KERNEL_DECODE = 1, /* forward, up to 64 tokens, from sm_80 on */
   GF_KERNEL_64X128 = 2,
   GF_KERNEL_128X128 = 3,
   GF_KERNEL_128X192 = 4,

@@ -38,7 +38,8 @@ void read_sizes(const Call& call, FusedProblem& problem) {
 void read_experts(FusedArguments& arguments) {
   const Tensor& reference = arguments.call.reference();
   Rows& rows = arguments.problem.rows;
-  const ExpertList list = read_expert_list(arguments.call.options, arguments.reader, arguments.ledger);
+  const ExpertList list =
+      read_expert_list(arguments.call.options, arguments.reader, arguments.ledger);
   rows.experts = list.experts;
   rows.counts = list.counts;
   rows.offsets = list.offsets;
@@ -73,14 +74,18 @@ void read_side_tensors(FusedArguments& arguments) {
   FusedProblem& problem = arguments.problem;
   const auto bias = [&](const DLTensor* given, const char* name, bool written) {
     return read_bias(arguments.reader, arguments.ledger, given, name, written,
-                     problem.rows.ragged() ? problem.rows.experts : 0, reference.shape.width(), reference);
+                     problem.rows.ragged() ? problem.rows.experts : 0, reference.shape.width(),
+                     reference);
   };
-  const auto read_rows = [&](Matrix& matrix, const DLTensor* given, const char* name, bool written) {
+  const auto read_rows = [&](Matrix& matrix, const DLTensor* given, const char* name,
+                             bool written) {
     if (given == nullptr) return;
-    arguments.set_matrix(matrix, read_row_values(arguments.reader, arguments.ledger, given, name, written, reference));
+    arguments.set_matrix(matrix, read_row_values(arguments.reader, arguments.ledger, given, name,
+                                                 written, reference));
   };
   problem.bias[kGateHalf] = bias(options.gate_bias, "gate_bias", false);
-  problem.bias[kUpHalf] = problem.columns.packed ? problem.bias[kGateHalf] : bias(options.up_bias, "up_bias", false);
+  problem.bias[kUpHalf] =
+      problem.columns.packed ? problem.bias[kGateHalf] : bias(options.up_bias, "up_bias", false);
   problem.outputs[kGateHalf].dbias = bias(options.dgate_bias, "dgate_bias", true);
   problem.outputs[kUpHalf].dbias = bias(options.dup_bias, "dup_bias", true);
   read_rows(problem.row_scale, options.row_scale, "row_scale", false);
@@ -130,7 +135,8 @@ FusedProblem fused_problem(const Call& call, TensorReader& reader, const gf_cont
 
   problem.workspace_bytes = assign_workspace(problem, nullptr);
   if (reader.planning()) return problem;
-  if (problem.workspace_bytes > 0) assign_workspace(problem, read_workspace(context, problem.workspace_bytes, arguments.ledger));
+  if (problem.workspace_bytes > 0)
+    assign_workspace(problem, read_workspace(context, problem.workspace_bytes, arguments.ledger));
   // A packed output stands in both halves.
   if (problem.output_count == 1) problem.outputs[kUpHalf] = problem.outputs[kGateHalf];
   check_overlap(arguments);

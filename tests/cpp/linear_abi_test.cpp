@@ -22,7 +22,8 @@ constexpr uint16_t kUnwritten = 0xAAAA;
 struct LinearAbi : RefusalFixture {
   gf_status forward() override {
     if (!backward) return gf_linear_forward(x.get(), w, nullptr, &y, &options, &linear, nullptr);
-    return gf_linear_backward(x.get(), w, packed.get(), nullptr, &dx, dup, &options, &linear, nullptr);
+    return gf_linear_backward(x.get(), w, packed.get(), nullptr, &dx, dup, &options, &linear,
+                              nullptr);
   }
   void expect_nothing_written() override { EXPECT_THAT(results, Each(kUnwritten)); }
 
@@ -106,14 +107,17 @@ TEST_P(Decoding, IsExactOnIntegers) {
   std::mt19937 random(1);  // NOLINT(cert-*): the same data on every run
   std::vector<int> x(size_t{1} * tokens * depth);
   std::vector<int> w(size_t{2} * width * depth);
-  for (int i = 0; i < tokens * 12; ++i) x[i / 12 * depth + (i % 12 == 0 ? depth - 1 : random() % depth)] = 1;
+  for (int i = 0; i < tokens * 12; ++i)
+    x[i / 12 * depth + (i % 12 == 0 ? depth - 1 : random() % depth)] = 1;
   for (int& value : w) value = static_cast<int>(random() % 3) - 1;
   std::vector<uint16_t> x_bits(x.size());
   std::vector<uint16_t> w_bits(w.size());
   std::vector<uint8_t> w_bytes(w.size());
   std::ranges::transform(x, x_bits.begin(), bf16_of);
   std::ranges::transform(w, w_bits.begin(), bf16_of);
-  std::ranges::transform(w, w_bytes.begin(), [](int value) { return value == 0 ? 0 : value > 0 ? 0x40 : 0xC0; });
+  std::ranges::transform(w, w_bytes.begin(), [](int value) {
+    return value == 0 ? 0 : value > 0 ? 0x40 : 0xC0;
+  });
 
   constexpr DLDevice kGpu{kDLCUDA, 0};
   const float half = 0.5f;  // the bytes are twice the weights
@@ -133,14 +137,17 @@ TEST_P(Decoding, IsExactOnIntegers) {
   for (int i = 0; i < tokens * width; ++i) {
     int sums[2] = {};
     for (int k = 0; k < 2 * depth; ++k)
-      sums[k / depth] += x[i / width * depth + k % depth] * w[(k / depth * width + i % width) * depth + k % depth];
-    ASSERT_EQ(std::bit_cast<float>(uint32_t{y[i]} << 16), std::max(sums[0], 0) * sums[1]) << "at " << i;
+      sums[k / depth] +=
+          x[i / width * depth + k % depth] * w[(k / depth * width + i % width) * depth + k % depth];
+    ASSERT_EQ(std::bit_cast<float>(uint32_t{y[i]} << 16), std::max(sums[0], 0) * sums[1])
+        << "at " << i;
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(Edges, Decoding,
                          testing::Values(std::tuple(1, 8, 1, false), std::tuple(9, 1160, 19, false),
-                                         std::tuple(33, 72, 35, false), std::tuple(3, 2192, 17, true),
+                                         std::tuple(33, 72, 35, false),
+                                         std::tuple(3, 2192, 17, true),
                                          std::tuple(20, 16, 8, true)));
 
 }  // namespace

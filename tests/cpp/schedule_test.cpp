@@ -11,7 +11,8 @@ namespace gatefuse {
 namespace {
 
 void expect_each_tile_once(uint32_t rows, uint32_t columns) {
-  const Schedule schedule = Schedule::choose(rows, round_up(rows, 2U), columns, rows % 4 == 1 ? 64 : 8192);
+  const Schedule schedule =
+      Schedule::choose(rows, round_up(rows, 2U), columns, rows % 4 == 1 ? 64 : 8192);
   std::vector<int> visits(size_t{rows} * columns);
   for (uint32_t pair = 0; pair < schedule.pairs(); ++pair) {
     const TileIndex tiles[] = {schedule.at(pair, 0), schedule.at(pair, 1)};

@@ -3,16 +3,17 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/linear/cost.hpp"
 #include "core/workspace.hpp"
 
 namespace gatefuse {
 namespace {
 
 constexpr uint32_t kMaxDecodeTokens = 64;
-constexpr uint32_t kStepBytes = 128;  // of depth, in one stage of a tile's pipeline
 
 // Null if the kernel can run.
-const char* obstacle_to_decoding(const LinearProblem& problem) {
+const char* obstacle_to_decoding(const LinearProblem& problem, const Card& card) {
+  if (card.major < 8) return "the decoding kernel needs sm_80 or later.";
   if (problem.backward() || problem.experts || problem.fp8())
     return "the decoding kernel is for the forward product of 16-bit tokens, without experts.";
   if (problem.tokens > kMaxDecodeTokens) return "the decoding kernel takes at most 64 tokens.";
@@ -27,20 +28,15 @@ const char* obstacle_to_tiles(const LinearCall& call, const Card& card, gf_kerne
   if (problem.fp8() == is_plain(problem.weights[0].dtype))
     return "one operand is FP8 and the other is not; only the decoding kernel takes FP8 weights "
            "alone.";
-  const gf_kernel for_fp8 = problem.backward() ? GF_KERNEL_128X192 : GF_KERNEL_128X256;
-  if (problem.fp8() ? kernel != for_fp8 : kernel == GF_KERNEL_128X256)
-    return "FP8 has the 128 x 256 tile forward and 128 x 192 backward; 16-bit types have all but "
+  if (problem.fp8() ? kernel != fp8_kernel(problem.direction) : kernel == GF_KERNEL_128X256)
+    return "FP8 has the 128 x 256 tile forward and 128 x 128 backward; 16-bit types have all but "
            "the first.";
   return call.to_tiles ? call.to_tiles.reason().c_str() : nullptr;
 }
 
 const char* obstacle_to(gf_kernel kernel, const LinearCall& call, const Card& card) {
-  return kernel == GF_KERNEL_DECODE ? obstacle_to_decoding(call.problem)
+  return kernel == GF_KERNEL_DECODE ? obstacle_to_decoding(call.problem, card)
                                     : obstacle_to_tiles(call, card, kernel);
-}
-
-uint32_t steps_of(const LinearProblem& problem) {
-  return ceil_div(problem.depth * size_of(problem.x.dtype), kStepBytes);
 }
 
 void set_kernel(LinearProblem& problem, gf_kernel kernel, uint32_t slices) {
@@ -48,27 +44,12 @@ void set_kernel(LinearProblem& problem, gf_kernel kernel, uint32_t slices) {
   problem.depth_slices = slices;
   const uint32_t height = problem.tile_shape().rows;
   const uint32_t row_tiles = ceil_div(problem.tokens, height);
-  problem.schedule = Schedule::choose(row_tiles, round_up(row_tiles, 2U), problem.column_tiles());
+  problem.schedule =
+      Schedule::choose(row_tiles, round_up(row_tiles, 2U), problem.column_tiles(), problem.depth);
   problem.row_tiles = problem.schedule.row_tiles();
   // Each expert rounds up by less than a pair of tiles.
   if (problem.experts) problem.row_tiles = problem.tokens / height + 2 * problem.experts.count;
   problem.parts_per_tile = problem.fp8() ? 8 : 4;  // one for each warp that works on it
-}
-
-// Roughly, in microseconds on an H100. The constants come from the "linear-sweep" benchmark.
-double estimate(const LinearProblem& problem, const Card& card) {
-  const TileShape shape = problem.tile_shape();
-  double pairs = problem.schedule.pairs();
-  if (problem.experts) {
-    const uint32_t used = std::min(problem.experts.count, problem.tokens);
-    pairs = std::max<double>(used, problem.tokens / double(shape.rows) + used / 2.0) *
-            problem.column_tiles() / 2;
-  }
-  const double rounds = std::ceil(pairs * problem.depth_slices / (card.multiprocessors / 2));
-  const double step = shape.rows == 64 ? 0.2 : shape.columns == 128 ? 0.345 : 0.49;
-  const double epilogue = shape.rows * shape.columns * (problem.backward() ? 1.6e-4 : 0.8e-4);
-  const double summing = problem.depth_slices > 1 ? 3 + 0.5 * problem.depth_slices : 0;
-  return rounds * ceil_div(steps_of(problem), problem.depth_slices) * step + epilogue + summing;
 }
 
 bool can_split(const LinearProblem& problem, gf_kernel kernel) {
@@ -91,17 +72,14 @@ void choose_kernel(LinearCall& call, const Card& card) {
       found = "only the 64 x 128 tile splits the depth, and not with experts.";
     if (found != nullptr) {
       // The kernel that comes closest to taking any such call has the most useful reason.
-      const gf_kernel usual =
-          problem.fp8() && !problem.backward() ? GF_KERNEL_128X256 : GF_KERNEL_128X192;
+      const gf_kernel usual = problem.fp8() ? fp8_kernel(problem.direction) : GF_KERNEL_128X192;
       if (kernel == usual || kernel == call.linear.kernel) obstacle = found;
       continue;
     }
     const uint32_t most = wanted_slices != 0 ? wanted_slices : can_split(problem, kernel) ? 16 : 1;
     for (uint32_t slices = std::max(wanted_slices, 1U); slices <= most; ++slices) {
       set_kernel(problem, kernel, slices);
-      const double time = kernel != GF_KERNEL_DECODE ? estimate(problem, card)
-                          : problem.tokens <= 16     ? 0
-                                                     : 1e30;
+      const double time = fused_time(problem, card);
       if (time < least) least = time, best = kernel, best_slices = slices;
     }
   }
@@ -109,19 +87,16 @@ void choose_kernel(LinearCall& call, const Card& card) {
   set_kernel(problem, best, best_slices);
 }
 
-bool is_faster(const LinearProblem& /*problem*/, const Card& /*card*/) { return true; }
-
 }  // namespace
 
 gf_plan plan_linear(LinearCall& call, const Card& card) {
-  if (getenv("GF_TUNE")) call.problem.tune = atoi(getenv("GF_TUNE"));
   if (call.to_all) fail(GF_UNSUPPORTED, call.to_all.reason());
   choose_kernel(call, card);
   LinearProblem& problem = call.problem;
   return {.workspace_bytes = assign_workspace(problem, nullptr),
           .kernel = problem.kernel,
           .depth_slices = static_cast<int32_t>(problem.depth_slices),
-          .faster = is_faster(problem, card) ? 1 : 0};
+          .faster = beats_unfused(problem, card) ? 1 : 0};
 }
 
 size_t assign_workspace(LinearProblem& problem, std::byte* workspace) {

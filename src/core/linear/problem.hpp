@@ -126,7 +126,6 @@ struct LinearProblem {
 
   gf_kernel kernel = GF_KERNEL_AUTO;
   uint32_t depth_slices = 1;
-  int tune = 0;
   Schedule schedule;       // without experts
   uint32_t row_tiles = 0;  // with experts, the most that there can be
   uint32_t parts_per_tile = 0;

@@ -27,6 +27,11 @@ GF_INLINE constexpr TileShape tile_of(gf_kernel kernel) {
   return {64, 16};
 }
 
+// FP8 needs registers for partial sums too, so each direction has one tile that fits.
+GF_INLINE constexpr gf_kernel fp8_kernel(Direction direction) {
+  return direction == Direction::kForward ? GF_KERNEL_128X256 : GF_KERNEL_128X128;
+}
+
 // A tile never spans two experts. One with no live row fills up a pair.
 struct alignas(16) TileRows {
   uint32_t expert = 0;
@@ -47,12 +52,15 @@ struct Schedule {
   uint32_t shares_weights;  // then a pair is two tiles high, and otherwise two wide
 
   // `paired_row_tiles` counts the row tiles after each expert's are rounded up to an even number.
-  // Sharing weights moves less from L2, so it may waste a little more.
+  // Sharing weights moves less from L2, so it may waste a few more tiles. Over a long depth it may
+  // waste many more: there, sharing tokens took half as long again (the "grouped" benchmark).
   static GF_INLINE Schedule choose(uint32_t row_tiles, uint32_t paired_row_tiles,
-                                   uint32_t column_tiles) {
+                                   uint32_t column_tiles, uint32_t depth) {
     const uint64_t high = uint64_t{paired_row_tiles} * column_tiles;
     const uint64_t wide = uint64_t{row_tiles} * round_up(column_tiles, 2U);
-    if (high <= wide + wide / 64) return {paired_row_tiles / 2, column_tiles, 8, 1};
+    const uint32_t band = column_tiles <= 24 ? 4 : 8;
+    if (high <= wide + wide / (depth <= 2048 ? 64 : 6))
+      return {paired_row_tiles / 2, column_tiles, band, 1};
     return {row_tiles, ceil_div(column_tiles, 2U), 16, 0};
   }
 

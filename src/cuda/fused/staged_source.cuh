@@ -35,9 +35,10 @@ class StagedSource {
 
   GF_DEVICE StagedSource(const FusedProblem& problem, const Walk& walk,
                          const HeldPieces<HeldType>& held)
-      : ringed_(kForward ? Cursor::of_half(problem, kUpHalf, walk) : Cursor::of_dy(problem, walk)) {
-    Cursor gate = Cursor::of_half(problem, kGateHalf, walk);
-    Cursor up = Cursor::of_half(problem, kUpHalf, walk);
+      : ringed_(kForward ? Cursor<>::of_half(problem, kUpHalf, walk)
+                         : Cursor<>::of_dy(problem, walk)) {
+    Cursor<> gate = Cursor<>::of_half(problem, kGateHalf, walk);
+    Cursor<> up = Cursor<>::of_half(problem, kUpHalf, walk);
     const auto ask_for_held = [&](int step) {
       ptx::copy_async(held.address(0, step), gate.next());
       if (!kForward && problem.gated) ptx::copy_async(held.address(1, step), up.next());
@@ -84,7 +85,7 @@ class StagedSource {
     ptx::commit_copies();
   }
 
-  Cursor ringed_;
+  Cursor<> ringed_;
 };
 
 }  // namespace gatefuse::cuda

@@ -116,11 +116,11 @@ cudaError_t sweep_with_first_fit(const FusedProblem& problem, const Queue& queue
 
 template <Direction kDirection>
 cudaError_t sweep_with_best_source(const FusedProblem& problem, const Queue& queue, Sweep& last) {
-  return sweep_with_first_fit<kDirection, StagedSource<kDirection, Dtype::kBF16>,
-                              StagedSource<kDirection, Dtype::kF16>,
-                              VectorSource<kDirection, Dtype::kBF16>,
-                              VectorSource<kDirection, Dtype::kF16>, GeneralSource<kDirection> >(
-      problem, queue, last);
+  return sweep_with_first_fit<
+      kDirection, StagedSource<kDirection, Dtype::kBF16>, StagedSource<kDirection, Dtype::kF16>,
+      VectorSource<kDirection, Dtype::kBF16>, VectorSource<kDirection, Dtype::kF16>,
+      VectorSource<kDirection, Dtype::kBF16, true>, GeneralSource<kDirection> >(problem, queue,
+                                                                                last);
 }
 
 }  // namespace gatefuse::cuda

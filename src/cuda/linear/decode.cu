@@ -1,14 +1,17 @@
 // The forward product for a few tokens, from sm_80 on: each weight is read once, and that is all.
 //
-// Block     The weights are the multiply's 16 rows: 8 gates and their 8 ups, or 16 ungated
-//           features. The tokens are its columns, in tiles of 8.
-// Warps     They take turns along the depth, 256 bytes of each row at a time. Their sums meet in
-//           shared memory and are added in a fixed order, before the activation.
-// Depth     A lane loads 16 adjacent bytes, which is not the order that the instruction names. That
-//           is harmless, since the tokens are loaded in the same order.
-// FP8       E4M3 weights are widened, which is exact. Their scale is applied to the sums.
-// Limit     Memory bandwidth. The next launch fills L2 with its weights while this one drains.
+// Block     8 gates and their 8 ups, or 16 ungated features. The weights are the multiply's rows,
+//           and the tokens its columns, in tiles of 8.
+// Warps     They take turns along the depth. Their sums meet in shared memory and are added in a
+//           fixed order, before the activation.
+// Loads     Eight lanes load a whole line of 128 bytes, which is 3% faster than half lines. The
+//           instruction takes them for two rows, so it runs once with the tokens of each half line,
+//           and a lane keeps the result that was meant for it. Within a half line the depth is not
+//           in the instruction's order, which is harmless: the tokens are in the same order.
+// FP8       E4M3 weights are widened, which is exact. A line is the depth of one scale.
+// Limit     Memory bandwidth.
 
+#include "cuda/decode_fp8.cuh"
 #include "cuda/fused/site.cuh"
 #include "cuda/linear/pair.cuh"
 #include "cuda/linear/steps.cuh"
@@ -19,126 +22,130 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kLoadBytes = 64;  // of one row, by four lanes
-constexpr int kLoads = 4;       // of each row, in flight together
-constexpr int kTurnBytes = kLoads * kLoadBytes;
+constexpr int kLineBytes = 128;
+constexpr int kGroups = 2;  // of 4 rows in each half
 
 template <Dtype kDtype>
 GF_DEVICE uint32_t widen(uint32_t bytes) {
-  float low = 0;
-  float high = 0;
 #if __CUDA_ARCH__ >= 890
-  const uint32_t halves = ptx::e4m3x2_to_f16x2(bytes);
-  if constexpr (kDtype == Dtype::kF16) return halves;
-  ptx::from_f16x2(halves, low, high);
-#else
-  low = gatefuse::decode(bytes & 0xFF, format_of(Dtype::kE4M3));
-  high = gatefuse::decode(bytes >> 8 & 0xFF, format_of(Dtype::kE4M3));
+  if constexpr (kDtype == Dtype::kF16) return ptx::e4m3x2_to_f16x2(bytes);
 #endif
-  return pack_pair<kDtype>(low, high);
+  float values[2];
+  decode_fp8_pair<Dtype::kE4M3>(bytes, values);
+  return pack_pair<kDtype>(values[0], values[1]);
 }
 
 GF_DEVICE uint32_t feature_of(const LinearProblem& problem, int half, uint32_t row) {
   return problem.gated ? blockIdx.x * 8 + row : (blockIdx.x * 2 + half) * 8 + row;
 }
 
-// One warp's sums: [tile of tokens][half, token].
 template <Dtype kDtype, bool kFp8, int kTiles>
 class WarpSums {
+  static constexpr int kWidening = kFp8 ? 2 : 1;
+  static constexpr int kLines = 2 / kWidening;  // of each row, in flight together
+  static constexpr int kTilesAtOnce = 2 / kWidening;
+  using Weights = uint32_t[kLines][kGroups][2][4];    // [line, group, half, word]
+  using Tokens = uint32_t[kLines][2][4 * kWidening];  // [line, half line, word]
+
  public:
   GF_DEVICE explicit WarpSums(const LinearProblem& problem) : problem_(problem) {
     GF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t feature = min_of(feature_of(problem, half, lane_id() / 4), problem.width - 1);
-      rows_[half] = problem.weights[half].row(feature);
-      scales_[half] = problem.weights[half].scales.index(0, feature);
-    }
-  }
-
-  // This may run before the kernel's turn: L2 is coherent, so it cannot make a later read stale.
-  GF_DEVICE void prefetch() const {
-    constexpr int kLineBytes = 128;
-    const uint32_t line = threadIdx.x / kWarpSize * 4 + lane_id() % 4;
-    for (uint32_t at = line * kLineBytes; at < min_of(row_bytes(), 4096U);
-         at += kWarps * 4 * kLineBytes) {
-      ptx::prefetch_to_l2(rows_[0] + at);
-      ptx::prefetch_to_l2(rows_[1] + at);
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const Factor& weights = problem.weights[i % 2];
+      const uint32_t feature = min_of(feature_of(problem, i % 2, row_of(i / 2)), problem.width - 1);
+      rows_[i / 2][i % 2] = weights.row(feature) + lane_id() % 8 * 16;
+      scales_[i / 2][i % 2] = weights.scales.index(0, feature);
     }
   }
 
   GF_DEVICE void multiply() {
     GF_NO_UNROLLING
-    for (uint32_t first = threadIdx.x / kWarpSize * kTurnBytes; first < row_bytes();
-         first += kWarps * kTurnBytes) {
-      const uint32_t own = first + lane_id() % 4 * 16;
-      uint32_t words[kLoads][2][4] = {};
+    for (uint32_t first = threadIdx.x / kWarpSize * kLines * kLineBytes; first < row_bytes();
+         first += kWarps * kLines * kLineBytes) {
+      Weights weights = {};
+      float factors[kGroups][2];
       GF_UNROLL
-      for (int load = 0; load < kLoads; ++load) {
-        if (own + load * kLoadBytes >= row_bytes()) continue;
-        ptx::load_once(rows_[0] + own + load * kLoadBytes, words[load][0]);
-        ptx::load_once(rows_[1] + own + load * kLoadBytes, words[load][1]);
+      for (int i = 0; i < kLines * kGroups * 2; ++i) {
+        const int line = i % kLines;
+        const int half = i / kLines % 2;
+        const int group = i / kLines / 2;
+        const uint32_t at = first + line * kLineBytes;
+        if (at + lane_id() % 8 * 16 < row_bytes())
+          ptx::load_once(rows_[group][half] + at, weights[line][group][half]);
+        const Factors& scales = problem_.weights[half].scales;
+        factors[group][half] =
+            kFp8 ? scales.data[scales_[group][half] + at / kLineBytes * scales.depth_stride] : 1;
       }
-      if constexpr (kFp8) {
-        add_scaled(words[0], words[1], own);
-        if (first + kScaleDepth < row_bytes()) add_scaled(words[2], words[3], own + kScaleDepth);
-      } else {
+      GF_UNROLL
+      for (int tile = 0; tile < kTiles; tile += kTilesAtOnce) {
+        if (tile > 0 && tile * 8 >= static_cast<int>(problem_.tokens)) break;
+        Tokens x[kTilesAtOnce] = {};
         GF_UNROLL
-        for (int load = 0; load < kLoads; ++load)
-          add(sums, words[load][0], words[load][1], (own + load * kLoadBytes) / 2);
+        for (int i = 0; i < kTilesAtOnce; ++i) load_tokens(tile + i, first, x[i]);
+        GF_UNROLL
+        for (int i = 0; i < kTilesAtOnce * kGroups; ++i)
+          add(sums_[tile + i / kGroups][i % kGroups], weights, i % kGroups, x[i / kGroups],
+              factors[i % kGroups]);
       }
     }
   }
 
-  float sums[kTiles][4] = {};
+  // [token, half, row]
+  GF_DEVICE void store(float (&target)[kTiles * 8][2][8]) const {
+    GF_UNROLL
+    for (int i = 0; i < kTiles * kGroups * 4; ++i) {
+      const float own = sums_[i / 4 / kGroups][i / 4 % kGroups][i % 4];
+      const float sum = own + __shfl_xor_sync(kAllLanes, own, 4);
+      if (!has_second_half())
+        target[i / 4 / kGroups * 8 + lane_id() % 4 * 2 + i % 2][i % 4 / 2]
+              [row_of(i / 4 % kGroups)] = sum;
+    }
+  }
 
  private:
-  using Load = uint32_t[2][4];
+  static GF_DEVICE uint32_t row_of(int group) { return group * 4 + lane_id() / 8; }
+  static GF_DEVICE bool has_second_half() { return lane_id() / 4 % 2 == 1; }
+  GF_DEVICE uint32_t row_bytes() const { return problem_.depth * (2 / kWidening); }
 
-  GF_DEVICE uint32_t row_bytes() const { return problem_.depth * (kFp8 ? 1 : 2); }
-
-  // The lane has the 8 weights from `depth` on, of each half.
-  GF_DEVICE void add(float (&target)[kTiles][4], const uint32_t* gate, const uint32_t* up,
-                     uint32_t depth) const {
+  GF_DEVICE void load_tokens(int tile, uint32_t first, Tokens& x) const {
+    const uint32_t token = tile * 8 + lane_id() / 4;
+    const uint32_t own = first + lane_id() % 4 * 16;
+    const std::byte* const start = problem_.x.row(token) + own * kWidening;
     GF_UNROLL
-    for (int tile = 0; tile < kTiles; ++tile) {
-      if (tile * 8 >= problem_.tokens) break;
-      const uint32_t token = tile * 8 + lane_id() / 4;
-      uint32_t x[4] = {};
-      if (token < problem_.tokens && depth < problem_.depth)
-        ptx::load_global<16>(problem_.x.row(token) + 2 * depth, x);
-      ptx::mma<kDtype == Dtype::kBF16>(target[tile], {gate[0], up[0], gate[1], up[1]}, x);
-      ptx::mma<kDtype == Dtype::kBF16>(target[tile], {gate[2], up[2], gate[3], up[3]}, x + 2);
+    for (int i = 0; i < kLines * 2 * kWidening; ++i) {
+      const int part = i / kWidening;
+      const int offset = part * (kLineBytes / 2);
+      if (token < problem_.tokens && own + offset < row_bytes())
+        ptx::load_global<16>(start + offset * kWidening + i % kWidening * 16,
+                             x[part / 2][part % 2] + i % kWidening * 4);
     }
   }
 
-  GF_DEVICE void add_widened(float (&target)[kTiles][4], const Load& bytes, uint32_t depth) const {
-    uint32_t wide[2][8];
+  GF_DEVICE void add(float (&sums)[4], const Weights& weights, int group, const Tokens& x,
+                     const float (&factors)[2]) const {
+    float parts[2][4] = {};
     GF_UNROLL
-    for (int i = 0; i < 16; ++i)
-      wide[i / 8][i % 8] = widen<kDtype>(bytes[i / 8][i % 8 / 2] >> (i % 2 * 16));
-    add(target, wide[0], wide[1], depth);
-    add(target, wide[0] + 4, wide[1] + 4, depth + 8);
-  }
-
-  // Two loads of FP8 are the depth of one scale.
-  GF_DEVICE void add_scaled(const Load& first, const Load& second, uint32_t depth) {
-    float factors[2];
-    GF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Factors& scales = problem_.weights[half].scales;
-      factors[half] = scales.data[scales_[half] + depth / kScaleDepth * scales.depth_stride];
+    for (int i = 0; i < kLines * 2 * kWidening; ++i) {
+      const int line = i / (2 * kWidening);
+      const int word = i % (2 * kWidening) * 2;  // of 16-bit values
+      const auto weight = [&](int half, int index) {
+        const uint32_t loaded = weights[line][group][half][index / kWidening];
+        return kFp8 ? widen<kDtype>(loaded >> (index % 2 * 16)) : loaded;
+      };
+      const uint32_t rows[] = {weight(0, word), weight(1, word), weight(0, word + 1),
+                               weight(1, word + 1)};
+      ptx::mma<kDtype == Dtype::kBF16>(parts[0], rows, x[line][0] + word);
+      ptx::mma<kDtype == Dtype::kBF16>(parts[1], rows, x[line][1] + word);
     }
-    float part[kTiles][4] = {};
-    add_widened(part, first, depth);
-    add_widened(part, second, depth + kLoadBytes);
     GF_UNROLL
-    for (int i = 0; i < kTiles * 4; ++i)
-      sums[i / 4][i % 4] = fmaf(part[i / 4][i % 4], factors[i % 4 / 2], sums[i / 4][i % 4]);
+    for (int i = 0; i < 4; ++i)
+      sums[i] = fmaf(has_second_half() ? parts[1][i] : parts[0][i], factors[i / 2], sums[i]);
   }
 
   const LinearProblem& problem_;
-  const std::byte* rows_[2];
-  uint32_t scales_[2];
+  const std::byte* rows_[kGroups][2];
+  uint32_t scales_[kGroups][2];
+  float sums_[kTiles][kGroups][4] = {};  // the last axis is [half, token]
 };
 
 // Adds the bias, rounds, and saves the result if that is wanted.
@@ -165,19 +172,15 @@ GF_DEVICE void store_activated(const LinearProblem& problem, uint32_t token, uin
                                     kDtype);
 }
 
+// With more blocks than these, a thread has too few registers to keep all its loads in flight.
 template <Dtype kDtype, bool kFp8, int kTiles>
-__global__ void __launch_bounds__(kThreads, (kTiles <= 2 ? 3 : 2) - kFp8)
+__global__ void __launch_bounds__(kThreads, kTiles <= 2 ? 2 : 1)
     decode_kernel(const __grid_constant__ LinearProblem problem) {
   __shared__ float parts[kWarps][kTiles * 8][2][8];  // [warp, token, half, row]
   WarpSums<kDtype, kFp8, kTiles> warp(problem);
-  warp.prefetch();
   take_turn();
   warp.multiply();
-  GF_UNROLL
-  for (int i = 0; i < kTiles * 4; ++i) {
-    parts[threadIdx.x / kWarpSize][i / 4 * 8 + lane_id() % 4 * 2 + i % 2][i % 4 / 2]
-         [lane_id() / 4] = warp.sums[i / 4][i % 4];
-  }
+  warp.store(parts[threadIdx.x / kWarpSize]);
   __syncthreads();
 
   const uint32_t features = problem.gated ? 8 : 16;

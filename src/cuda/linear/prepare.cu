@@ -50,12 +50,9 @@ GF_DEVICE void tile_experts(const LinearProblem& problem) {
     if (expert == 0) experts.schedule->first_row = rows.first;
     if (expert == experts.count - 1) experts.schedule->end_row = rows.first + rows.count;
   });
-  Schedule schedule =
+  const Schedule schedule =
       Schedule::choose(from_last_lane(scan(tiles, add)), from_last_lane(scan(paired_tiles, add)),
-                       problem.column_tiles());
-  if (problem.tune & 16) schedule = {from_last_lane(scan(paired_tiles, add)) / 2, problem.column_tiles(), 8, 1};
-  if (problem.tune & 32) schedule = {from_last_lane(scan(tiles, add)), ceil_div(problem.column_tiles(), 2U), 16, 0};
-  schedule.band >>= problem.tune >> 6;
+                       problem.column_tiles(), problem.depth);
   if (lane_id() == 0) experts.schedule->schedule = schedule, experts.first_tiles[0] = 0;
 
   uint32_t tiles_before = 0;

@@ -52,4 +52,17 @@ __device__ __forceinline__ uint32_t to_e5m2x2(float low, float high) {
   return result;
 }
 
+// These two read the low 16 bits, and need sm_89.
+__device__ __forceinline__ uint32_t e4m3x2_to_f16x2(uint32_t pair) {
+  uint32_t result;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(static_cast<uint16_t>(pair)));
+  return result;
+}
+
+__device__ __forceinline__ uint32_t e5m2x2_to_f16x2(uint32_t pair) {
+  uint32_t result;
+  asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(result) : "h"(static_cast<uint16_t>(pair)));
+  return result;
+}
+
 }  // namespace gatefuse::ptx

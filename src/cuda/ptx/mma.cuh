@@ -28,15 +28,4 @@ __device__ __forceinline__ void load_once(const void* address, uint32_t* words) 
                : "l"(address));
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-// Two E4M3 values, from the low 16 bits, as float16. It needs sm_89.
-__device__ __forceinline__ uint32_t e4m3x2_to_f16x2(uint32_t pair) {
-  uint32_t result;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(static_cast<uint16_t>(pair)));
-  return result;
-}
-
 }  // namespace gatefuse::ptx

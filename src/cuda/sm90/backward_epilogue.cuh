@@ -1,8 +1,7 @@
 // From the sums, which are the gradient of y, to those of gate and up.
 //
 // Ring      A second producer loads the saved gate and up ahead, in pieces of 64 x 64, into a ring
-// of
-//           slots. The gradients replace them there, and leave from there.
+//           of slots. The gradients replace them there, and leave from there.
 // Barriers  loaded[consumer, piece]  1 arrival, and the piece's bytes. There is one for each piece
 //                                    of a tile, so neither consumer can mistake the other's phase.
 //           vacant[slot]             1 arrival from each of the 4 warps that used it.
@@ -165,7 +164,8 @@ class BackwardEpilogue {
             float sum = sums[8 * group + 2 * word + i];
             if constexpr (!T::kGated) sum = fmaf(beta, source[i], alpha * sum);
             const float unscaled = math::forward<Definition>(gate[i], up[i], problem_.params);
-            const auto gradients = math::backward<Definition>(sum * (T::kGated ? both : factors)[row], gate[i], up[i], problem_.params);
+            const auto gradients = math::backward<Definition>(
+                sum * (T::kGated ? both : factors)[row], gate[i], up[i], problem_.params);
             row_sums[row] = fmaf(sum, unscaled, row_sums[row]);
             activated[i] = unscaled * factors[row];
             gate[i] = gradients.dgate;

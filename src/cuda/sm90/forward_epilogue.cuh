@@ -8,18 +8,19 @@ namespace gatefuse::cuda::sm90 {
 
 template <class T>
 class ForwardEpilogue {
-  // A piece is what a warp activates at a time. An FP8 scale covers several.
-  static constexpr int kPieceColumns = 32;
+  // A piece is what a warp activates and stores at a time: with FP8, the values of one scale.
+  static constexpr int kPieceColumns = T::kFp8 ? kScaleDepth : T::kColumns / 2;
+  static constexpr int kPatchColumns = kPieceColumns == 96 ? 32 : kPieceColumns;
+  static constexpr int kPatches = kPieceColumns / kPatchColumns;
+  static constexpr int kWarpBytes = kPatches * Patch<kPatchColumns>::kBytes;
   static constexpr int kPieceWords = kPieceColumns / 4;  // of a thread, for each half
   static constexpr int kPiecesAcross = T::kFeatures / kPieceColumns;
   static constexpr int kPieces = T::kBlocks * kPiecesAcross;
   static constexpr int kHalves = T::kGated ? 2 : 1;
-  static constexpr int kPatchColumns = T::kFp8 ? kScaleDepth : kPieceColumns;
-  static constexpr int kPiecesInPatch = kPatchColumns / kPieceColumns;
   using Piece = uint32_t[kHalves * kPieceWords];
 
  public:
-  static constexpr int kSharedBytes = kConsumers * 4 * Patch<kPatchColumns>::kBytes;
+  static constexpr int kSharedBytes = kConsumers * 4 * kWarpBytes;
   static constexpr int kBarriers = 0;
 
   GF_DEVICE ForwardEpilogue(const Arguments& arguments, uint32_t memory, uint32_t /*barriers*/)
@@ -44,9 +45,15 @@ class ForwardEpilogue {
       }
     }
     GF_NO_UNROLLING
-    for (int result = problem_.results[kGateHalf] ? 0 : kActivated; result <= kActivated;
-         result += 3 - kHalves)
-      store(result, pieces, tile, worker);
+    for (int half = 0; half < kHalves && problem_.results[kGateHalf]; ++half) {
+      store(problem_.results[half], pieces, tile, worker, [&](Piece& words, Spot /*spot*/) {
+        GF_UNROLL
+        for (int word = 0; word < kPieceWords; ++word)
+          words[word] = half == kGateHalf ? words[word] : words[(kHalves - 1) * kPieceWords + word];
+      });
+    }
+    store(problem_.results[kActivated], pieces, tile, worker,
+          [&](Piece& words, Spot spot) { activate(words, spot); });
   }
 
  private:
@@ -62,7 +69,6 @@ class ForwardEpilogue {
         });
   }
 
-  // Leaves y in place of the gates.
   GF_DEVICE void activate(Piece& words, Spot spot) const {
     float factors[2];
     load_row_scales(problem_.row_scale, spot, factors);
@@ -80,35 +86,34 @@ class ForwardEpilogue {
     });
   }
 
-  GF_DEVICE void store(int index, const Piece (&pieces)[kPieces], const Tile& tile,
-                       Worker<T> worker) const {
-    const Result& result = problem_.results[index];
-    const Patch<kPatchColumns> patch(memory_ + (worker.consumer * 4 + worker.warp) *
-                                                   Patch<kPatchColumns>::kBytes);
+  // prepare(words, spot) leaves what is to be stored in place of a piece's gates.
+  template <class Prepare>
+  GF_DEVICE void store(const Result& result, const Piece (&pieces)[kPieces], const Tile& tile,
+                       Worker<T> worker, Prepare prepare) const {
+    const auto patch = [&](int index) {
+      return Patch<kPatchColumns>(memory_ + (worker.consumer * 4 + worker.warp) * kWarpBytes +
+                                  index * Patch<kPatchColumns>::kBytes);
+    };
     GF_NO_UNROLLING
     for (uint32_t piece = 0; piece < kPieces; ++piece) {
       const Spot spot = spot_of(problem_, tile, worker, piece / kPiecesAcross,
-                                piece % kPiecesAcross / kPiecesInPatch * kPatchColumns);
+                                piece % kPiecesAcross * kPieceColumns);
       if (spot.rows <= 0) break;
       Piece words;
       fetch_piece<0>(pieces, piece, words);
-      if (index == kActivated) {
-        activate(words, spot);
-      } else if (T::kGated && index == kUpHalf) {
-        GF_UNROLL
-        for (int word = 0; word < kPieceWords; ++word)
-          words[word] = words[(kHalves - 1) * kPieceWords + word];
-      }
-      patch.put(piece % kPiecesInPatch * 2, words);
-      patch.put(piece % kPiecesInPatch * 2 + 1, words + 4);
-      if (piece % kPiecesInPatch != kPiecesInPatch - 1) continue;
+      prepare(words, spot);
+      GF_UNROLL
+      for (int group = 0; group < kPieceColumns / 16; ++group)
+        patch(group * 16 / kPatchColumns).put(group % (kPatchColumns / 16), words + 4 * group);
       if constexpr (T::kFp8) {
         if (result.quant) {
-          store_quantized<T::kDtype>(patch, problem_, result, tile.rows.expert, spot);
+          QuantizedStore<T::kDtype>(patch(0), spot).run(result, problem_.experts, tile.rows.expert);
           continue;
         }
       }
-      patch.store(result, spot);
+      GF_UNROLL
+      for (int index = 0; index < kPatches; ++index)
+        patch(index).store(result, spot.after(index * kPatchColumns));
     }
   }
 

@@ -39,6 +39,12 @@ GF_DEVICE void consume(const Arguments& arguments, const Jobs<T>& jobs,
                        const typename Memory<T>::Epilogue& epilogue, Worker<T> worker) {
   constexpr int kBoth = kConsumers * kWarpgroupThreads;
   constexpr uint32_t kFirstTurn = 1;  // barrier 0 is __syncthreads
+  // Consumers that share a tile stay as far apart as they begin. With a head start, one multiplies
+  // during part of the other's epilogue, which gains 5 to 10% in the "fp8" benchmark.
+  if (!T::kPingPong && worker.consumer == 1 && jobs.has(2)) {
+    stages.wait();
+    __nanosleep(3000);
+  }
   GF_NO_UNROLLING
   for (uint32_t job = T::kPingPong ? worker.consumer : 0; jobs.has(job);
        job += T::kPingPong ? kConsumers : 1) {
@@ -48,7 +54,8 @@ GF_DEVICE void consume(const Arguments& arguments, const Jobs<T>& jobs,
     const Tile tile = jobs.tile(job);
     const bool dead = tile.rows.live == 0 || tile.first_feature >= arguments.problem.width;
     if constexpr (T::kFp8) {
-      dead ? stages.discard(arguments.steps) : multiply_scaled<T>(sums, stages, arguments, tile, worker, job);
+      dead ? stages.discard(arguments.steps)
+           : multiply_scaled<T>(sums, stages, arguments, tile, worker);
     } else if (T::kCanSplit && arguments.pass == Pass::kFinish) {
       add_slices<T>(sums, arguments.problem, jobs.pair(job));
     } else {
@@ -70,7 +77,7 @@ GF_DEVICE void consume(const Arguments& arguments, const Jobs<T>& jobs,
     if (T::kCanSplit && arguments.pass == Pass::kSlices) {
       store_slice<T>(sums, arguments.problem, jobs.pair(job), jobs.slice(job));
     } else {
-      if (T::kBackward || !(arguments.problem.tune & 8)) epilogue.run(sums, job, tile, worker);
+      epilogue.run(sums, job, tile, worker);
     }
   }
 }
@@ -79,6 +86,8 @@ template <class T>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
     linear_kernel(const __grid_constant__ Arguments arguments) {
   using Layout = Memory<T>;
+  constexpr int kRegisters = 3 * 168;  // of three threads, one from each warpgroup
+  constexpr int kProducerRegisters = T::kColumns > 128 && (T::kFp8 || T::kBackward) ? 24 : 40;
   // Without static shared memory, this starts on the multiple of 1024 that the swizzle needs.
   std::byte* const memory = ptx::dynamic_shared_memory();
   const uint32_t base = ptx::shared_address(memory);
@@ -105,12 +114,12 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
   // The shuffle shows the compiler that all lanes agree.
   const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   if (warp < 4) {
-    ptx::shrink_registers<T::kBackward ? 24 : 40>();
+    ptx::shrink_registers<kProducerRegisters>();
     const Pass pass = T::kCanSplit ? arguments.pass : Pass::kWhole;
     if (warp == 0 && lane_id() == 0 && pass != Pass::kFinish) stages.produce(arguments, jobs);
     if (warp == 1 && lane_id() == 0 && pass != Pass::kSlices) epilogue.produce(jobs);
   } else {
-    ptx::grow_registers<T::kBackward ? 240 : 232>();
+    ptx::grow_registers<(kRegisters - kProducerRegisters) / kConsumers>();
     consume<T>(arguments, jobs, stages, epilogue, {warp / 4 - 1, warp % 4});
   }
 }
@@ -126,10 +135,8 @@ cudaError_t launch_shape(const Arguments& arguments, dim3 blocks, const Queue& q
     return launch_tiles<Tiling<kDirection, kKernel, kDtype, kGated, kFp8>>(arguments, blocks,
                                                                            queue);
   };
-  constexpr gf_kernel kForFp8 =
-      kDirection == Direction::kForward ? GF_KERNEL_128X256 : GF_KERNEL_128X192;
   const gf_kernel kernel = arguments.problem.kernel;
-  if (arguments.problem.fp8()) return run.template operator()<kForFp8, true>();
+  if (arguments.problem.fp8()) return run.template operator()<fp8_kernel(kDirection), true>();
   if (kernel == GF_KERNEL_64X128) return run.template operator()<GF_KERNEL_64X128, false>();
   if (kernel == GF_KERNEL_128X128) return run.template operator()<GF_KERNEL_128X128, false>();
   return run.template operator()<GF_KERNEL_128X192, false>();

@@ -64,9 +64,11 @@ class StepScales {
     }
     const Column column = column_of<T>(tile, lane_id() % 4 * kChunkColumns);
     const Factors& scales = problem.weights[T::kPaired ? column.half : 0].scales;
-    const bool loads = column.feature < problem.width && !scales.differ_by_row();
-    weight_ = loads ? scales.data + scales.index(tile.rows.expert, column.feature) : nullptr;
+    weight_ =
+        scales.data + scales.index(tile.rows.expert, min_of(column.feature, problem.width - 1));
     weight_stride_ = scales.depth_stride;
+    deferred_ = scales.differ_by_row();
+    load(0);
   }
 
   struct Values {
@@ -74,49 +76,50 @@ class StepScales {
     float weight;
   };
 
-  GF_DEVICE Values next() {
-    Values values{{0, 0}, 1};
-    GF_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      values.tokens[i] = problem_.x.scales.data[token_[i]];
-      token_[i] += problem_.x.scales.depth_stride;
-    }
-    if (weight_ != nullptr) values.weight = *weight_, weight_ += weight_stride_;
+  // Gives this step's, and starts loading the next.
+  GF_DEVICE Values take(uint32_t step, uint32_t steps) {
+    const Values values{{ptx::moved(loaded_.tokens[0]), ptx::moved(loaded_.tokens[1])},
+                        ptx::moved(deferred_ ? 1 : loaded_.weight)};
+    load(min_of(step + 1, steps - 1));
     return values;
   }
 
  private:
+  GF_DEVICE void load(uint32_t step) {
+    const Factors& tokens = problem_.x.scales;
+    GF_UNROLL
+    for (int i = 0; i < 2; ++i)
+      loaded_.tokens[i] = tokens.data[token_[i] + step * tokens.depth_stride];
+    loaded_.weight = weight_[step * weight_stride_];
+  }
+
   const LinearProblem& problem_;
   uint32_t token_[2];
   const float* weight_;
   uint32_t weight_stride_;
+  bool deferred_;
+  Values loaded_;
 };
 
 // The tensor cores keep too few bits of an FP8 sum, so each step's goes to a fresh partial sum,
 // which is then scaled and added in FP32. Meanwhile they work for the other consumer.
 template <class T, Dtype kFormat, class Stages>
 GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t steps,
-                            StepScales<T>& scales, Worker<T> worker, int tune, uint32_t job) {
-  constexpr int kParts = T::kColumns > 192 ? 2 : 1;
-  constexpr int kPartSums = T::kSums / kParts;
+                            StepScales<T>& scales, Worker<T> worker) {
+  constexpr int kPartSums = 64;
+  constexpr int kParts = T::kSums / kPartSums;
   constexpr int kChunkSums = kChunkColumns / 2;
-  auto coming = scales.next();
-  if ((tune & 1) && worker.consumer == 1) ptx::signal_at<256>(1);
-  const uint32_t lead = tune >> 1 & 3;
-  if (lead && job == 0 && worker.consumer == 1) ptx::wait_at<256>(3);
   GF_NO_UNROLLING
   for (uint32_t step = 0; step < steps; ++step) {
+    const auto current = scales.take(step, steps);
     stages.wait();
     const uint64_t tokens =
         ptx::matrix_descriptor(stages.tokens() + worker.consumer * kBlockRows * kLineBytes);
     const uint64_t weights = ptx::matrix_descriptor(stages.weights());
     stages.advance();
-    const auto current = coming;
     GF_UNROLL
     for (int part = 0; part < kParts; ++part) {
       float partial[kPartSums];
-      if (tune & 1) ptx::wait_at<256>(1 + worker.consumer);
-      if (lead && job == 0 && worker.consumer == 0 && step == lead && part == 0) ptx::signal_at<256>(3);
       ptx::begin_wgmmas();
       GF_UNROLL
       for (int i = 0; i < kWgmmasPerStep; ++i) {
@@ -125,7 +128,6 @@ GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t st
             weights + (part * 2 * kPartSums * kLineUnits + i * kWgmmaUnits), i);
       }
       ptx::commit_wgmmas();
-      if ((tune & 1) && !(worker.consumer == 1 && part == kParts - 1 && step + 1 == steps)) ptx::signal_at<256>(2 - worker.consumer);
       float factors[kPartSums / kChunkSums][2];
       GF_UNROLL
       for (int chunk = 0; chunk < kPartSums / kChunkSums; ++chunk) {
@@ -134,7 +136,6 @@ GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t st
         factors[chunk][0] = current.tokens[0] * weight;
         factors[chunk][1] = current.tokens[1] * weight;
       }
-      if (part == 0 && step + 1 < steps) coming = scales.next();
       ptx::wait_for_wgmmas<0>();
       if (part == kParts - 1) stages.release_previous();
       ptx::pin(partial);
@@ -149,13 +150,13 @@ GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t st
 
 template <class T, class Stages>
 GF_DEVICE void multiply_scaled(typename T::Sums& sums, Stages& stages, const Arguments& arguments,
-                               const Tile& tile, Worker<T> worker, uint32_t job) {
+                               const Tile& tile, Worker<T> worker) {
   const LinearProblem& problem = arguments.problem;
   StepScales<T> scales(problem, tile, worker);
   if (problem.x.dtype == Dtype::kE4M3) {
-    multiply_fp8<T, Dtype::kE4M3>(sums[0], stages, arguments.steps, scales, worker, problem.tune, job);
+    multiply_fp8<T, Dtype::kE4M3>(sums[0], stages, arguments.steps, scales, worker);
   } else {
-    multiply_fp8<T, Dtype::kE5M2>(sums[0], stages, arguments.steps, scales, worker, problem.tune, job);
+    multiply_fp8<T, Dtype::kE5M2>(sums[0], stages, arguments.steps, scales, worker);
   }
   if (!problem.weights[0].scales.differ_by_row() && !problem.weights[1].scales.differ_by_row())
     return;

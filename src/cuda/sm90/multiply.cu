@@ -1,8 +1,6 @@
 // Describes a product's matrices to the copy engine, and launches its one or two passes.
 
 #include <cudaTypedefs.h>
-#include <cstdlib>
-
 #include "cuda/linear/steps.cuh"
 #include "cuda/sm90/tiling.cuh"
 
@@ -23,7 +21,7 @@ struct Extents {
 
 // Its boxes are one line wide and `box_rows` high. An absent plane leaves the map as it is.
 cudaError_t describe(CUtensorMap& map, const Plane& plane, Dtype dtype, Extents extents,
-                     uint32_t box_rows) {
+                     uint32_t box_rows, bool reads_ahead = false) {
   static const auto encode = [] {
     constexpr unsigned kCuda12 = 12000;
     void* function = nullptr;
@@ -38,12 +36,12 @@ cudaError_t describe(CUtensorMap& map, const Plane& plane, Dtype dtype, Extents 
                                 static_cast<cuuint64_t>(plane.expert_stride)};
   const cuuint32_t box[] = {static_cast<cuuint32_t>(kLineBytes / size_of(dtype)), box_rows, 1};
   const cuuint32_t every_element[] = {1, 1, 1};
-  const CUresult status = encode(
-      &map, is_plain(dtype) ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
-      plane.data, sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B,
-      getenv("GF_PROMO") ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, is_plain(dtype) ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
+             3, plane.data, sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B,
+             reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
@@ -53,6 +51,8 @@ cudaError_t describe_all(Arguments& arguments) {
   const TileShape shape = problem.tile_shape();
   const uint32_t experts = problem.experts.count;
   const bool depth_across_lines = problem.backward() && !problem.fp8();
+  // Weights that few tokens use come from memory, which is 3% faster in runs of 256 bytes.
+  const bool streamed = problem.tokens / experts <= 256;
   cudaError_t status = describe(arguments.x, problem.x, problem.x.dtype,
                                 {problem.depth, problem.tokens, 1}, shape.rows / 2);
   for (int half = 0; half < (problem.paired_columns() ? 2 : 1) && status == cudaSuccess; ++half) {
@@ -61,7 +61,7 @@ cudaError_t describe_all(Arguments& arguments) {
                  ? describe(arguments.weights[half], weights, weights.dtype,
                             {problem.width, problem.depth, experts}, kLineBytes / 4)
                  : describe(arguments.weights[half], weights, weights.dtype,
-                            {problem.depth, problem.width, experts}, shape.columns / 2);
+                            {problem.depth, problem.width, experts}, shape.columns / 2, streamed);
   }
   for (int half = 0; half < 2 && status == cudaSuccess; ++half)
     status = describe(arguments.saved[half], problem.saved[half], problem.dtype,
@@ -90,7 +90,6 @@ cudaError_t launch_pass(Arguments& arguments, Pass pass, const Queue& queue) {
 cudaError_t multiply_tiles(const LinearProblem& problem, const Queue& queue) {
   using namespace sm90;
   Arguments arguments{.problem = problem};
-  if (const char* band = getenv("GF_BAND")) arguments.problem.schedule.band = atoi(band);
   arguments.steps =
       ceil_div(ceil_div<uint32_t>(problem.depth * size_of(problem.x.dtype), kLineBytes),
                problem.depth_slices);

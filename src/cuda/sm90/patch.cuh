@@ -18,6 +18,10 @@ struct Spot {
   int rows;
   uint32_t first_column;
   int columns;
+
+  GF_DEVICE Spot after(int skipped) const {
+    return {first_row, rows, first_column + skipped, columns - skipped};
+  }
 };
 
 template <class T>
