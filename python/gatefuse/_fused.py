@@ -69,55 +69,26 @@ def split_bias(bias: Any, has_up: bool) -> tuple[Any, Any]:
     return bias[0], bias[1]
 
 
-class Fused:
-    """Builds one call. `kind` is the framework's Quantized class."""
+class Builder:
+    """Allocates the results of one call, and runs it. `kind` is the framework's Quantized class."""
 
     def __init__(
         self,
         kind: type[Quantized[Any]],
         function: str,
         spec: Spec | None,
-        gate: Any,
-        up: Any,
-        extras: Mapping[str, Any],
+        like: Any,
+        rows: LiveRows,
+        quant: Quant | None,
     ) -> None:
-        check_names(extras)
-        self.kind, self.framework, self.gate, self.up = kind, kind.framework, gate, up
-        quant = extras.get("quant")
-        self.quant = None if quant is None and spec is not None else _quant.require(quant)
-        rows = LiveRows(extras.get("row_counts"), extras.get("row_offsets"))
-        self.call = Call(
-            self.framework,
-            function,
-            spec,
-            gate._data if isinstance(gate, Quantized) else gate,
-            rows,
-        )
-        self.read("gate", gate)
-        if up is not None:
-            self.read("up", up)
-        self.biases = split_bias(extras.get("bias"), up is not None)
-        self.row_scale = extras.get("row_scale")
-        for name, array in (
-            ("gate_bias", self.biases[0]),
-            ("up_bias", self.biases[1]),
-            ("row_scale", self.row_scale),
-        ):
-            if array is not None:
-                self.read(name, array)
+        self.kind, self.framework, self.quant = kind, kind.framework, quant
+        like = like._data if isinstance(like, Quantized) else like
+        self.call = Call(self.framework, function, spec, like, rows)
         self.results: list[tuple[Quantized[Any], Sequence[int], Any]] = []
 
-    def read(self, name: str, value: Any) -> None:
-        if isinstance(value, self.kind) and name in ("gate", "up", "dy"):
-            value._add_as_input(self.call, name)
-        else:
-            self.framework.check_array(value, name)
-            self.framework.dtype(value.dtype, name)
-            self.call.read(name, value)
-
-    def y_shape(self) -> Sequence[int]:
-        shape = None if self.call.spec is None else self.call.spec.output_shape(self.gate)
-        return self.gate.shape if shape is None else shape
+    def y_shape(self, gate: Any) -> Sequence[int]:
+        shape = None if self.call.spec is None else self.call.spec.output_shape(gate)
+        return gate.shape if shape is None else shape
 
     def result(
         self, name: str, shape: Sequence[int], out: Any, dtype: Any, default_dtype: Any
@@ -166,32 +137,68 @@ class Fused:
         for result, shape, dtype in self.results:
             result._note_call(self.call, shape, dtype)
 
-    def dbias(self, per_expert: bool) -> Any:
+    def dbias(self, gate: Any, up: Any, biases: Sequence[Any], per_expert: bool) -> Any:
         """Each gradient is like its bias, or else float32."""
         experts = self.call.rows.experts()
         if per_expert and experts is None:
             raise ValueError("also has expert_dbias, which needs row_counts or row_offsets.")
         gradients = []
-        for name, x, bias in zip(
-            ("dgate_bias", "dup_bias"), (self.gate, self.up), self.biases, strict=True
-        ):
+        for name, x, bias in zip(("dgate_bias", "dup_bias"), (gate, up), biases, strict=True):
             if x is not None:
                 width = rows_and_width(x.shape)[1]
                 shape = [width] if bias is None else bias.shape
                 shape = [experts, width] if per_expert and experts is not None else shape
                 gradients.append(self.call.new(name, shape, self._dtype_of(bias)))
-        return gradients[0] if self.up is None else tuple(gradients)
+        return gradients[0] if up is None else tuple(gradients)
 
-    def drow_scale(self) -> Any:
-        scale = self.row_scale
+    def drow_scale(self, gate: Any, scale: Any) -> Any:
         return self.call.new(
             "drow_scale",
-            self.gate.shape[:-1] if scale is None else scale.shape,
+            gate.shape[:-1] if scale is None else scale.shape,
             self._dtype_of(scale),
         )
 
     def _dtype_of(self, array: Any) -> Any:
         return self.framework.named("float32") if array is None else array.dtype
+
+
+class Fused(Builder):
+    """A streaming call, with its inputs."""
+
+    def __init__(
+        self,
+        kind: type[Quantized[Any]],
+        function: str,
+        spec: Spec | None,
+        gate: Any,
+        up: Any,
+        extras: Mapping[str, Any],
+    ) -> None:
+        check_names(extras)
+        quant = extras.get("quant")
+        quant = None if quant is None and spec is not None else _quant.require(quant)
+        rows = LiveRows(extras.get("row_counts"), extras.get("row_offsets"))
+        super().__init__(kind, function, spec, gate, rows, quant)
+        self.read("gate", gate)
+        if up is not None:
+            self.read("up", up)
+        self.biases = split_bias(extras.get("bias"), up is not None)
+        self.row_scale = extras.get("row_scale")
+        for name, array in (
+            ("gate_bias", self.biases[0]),
+            ("up_bias", self.biases[1]),
+            ("row_scale", self.row_scale),
+        ):
+            if array is not None:
+                self.read(name, array)
+
+    def read(self, name: str, value: Any) -> None:
+        if isinstance(value, self.kind) and name in ("gate", "up", "dy"):
+            value._add_as_input(self.call, name)
+        else:
+            self.framework.check_array(value, name)
+            self.framework.dtype(value.dtype, name)
+            self.call.read(name, value)
 
 
 def forward(
@@ -205,7 +212,7 @@ def forward(
 ) -> Any:
     """Without a spec, this only quantizes."""
     fused = Fused(kind, "quantize" if spec is None else "forward", spec, gate, up, extras)
-    y = fused.result("y", fused.y_shape(), out, dtype, kind.framework.promote(gate, up))
+    y = fused.result("y", fused.y_shape(gate), out, dtype, kind.framework.promote(gate, up))
     fused.run()
     return y
 
@@ -236,11 +243,11 @@ def backward(
     results = [gradients[0] if up is None else tuple(gradients)]
     for name in also:
         if name in ("dbias", "expert_dbias"):
-            results.append(fused.dbias(name == "expert_dbias"))
+            results.append(fused.dbias(gate, up, fused.biases, name == "expert_dbias"))
         elif name == "drow_scale":
-            results.append(fused.drow_scale())
+            results.append(fused.drow_scale(gate, fused.row_scale))
         else:
-            results.append(fused.call.new("y", fused.y_shape(), y_dtype, has_dead_rows=True))
+            results.append(fused.call.new("y", fused.y_shape(gate), y_dtype, has_dead_rows=True))
     fused.run()
     return tuple(results) if also else results[0]
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gatefuse import _quant
-from gatefuse._call import Call, LiveRows
+from gatefuse._call import LiveRows
 from gatefuse._framework import gradient_buffers
-from gatefuse._fused import Also, Fused, check_also
+from gatefuse._fused import Also, Builder, check_also
 from gatefuse._quant import Quant
 from gatefuse._spec import Spec
 from gatefuse.torch._fused import Quantized
@@ -33,15 +33,13 @@ class Projection(NamedTuple):
     rows: LiveRows
 
 
-class Product(Fused):
-    """`results` are valid once `run` has returned."""
+class Product(Builder):
+    """What is in `returned` is valid once `run` has returned."""
 
-    def __init__(self, function: str, spec: Spec, x: Any, rows: LiveRows, row_scale: Any) -> None:
-        self.kind, self.framework = Quantized, Quantized.framework
-        self.call = Call(
-            self.framework, function, spec, x._data if isinstance(x, Quantized) else x, rows
-        )
-        self.quant, self.results, self.row_scale = None, [], row_scale
+    def __init__(
+        self, function: str, spec: Spec, x: Any, rows: LiveRows, row_scale: Any, quant: Quant | None
+    ) -> None:
+        super().__init__(Quantized, function, spec, x, rows, quant)
         self.returned: list[Any] = []
         self.call.read("row_scale", row_scale)
 
@@ -112,7 +110,7 @@ def forward(
 ) -> Product:
     """Returns y, and with keep="preact" or "fp8" what was activated."""
     spec, x, w_gate = first[:3]
-    product = Product("linear_forward", spec, x, first.rows, first.row_scale)
+    product = Product("linear_forward", spec, x, first.rows, first.row_scale, quant)
     call = product.call
     product.read_tokens("x", x)
     product.read_weights("w_gate", w_gate)
@@ -126,7 +124,6 @@ def forward(
     if quant is None:
         product.returned.append(product.plain("y", shape, x.dtype, out, False))
     else:
-        product.quant = quant
         product.returned.append(product.result("y", shape, out, None, x.dtype))
     shape = [*x.shape[:-1], halves.preact_width(spec, w_gate)]
     if keep == "preact":
@@ -157,8 +154,7 @@ def backward(
 ) -> Product:
     """Returns the gradients, and then those of `also`. FP8 weights are the transpose."""
     check_also(also)
-    product = Product("linear_backward", spec, dy, rows, row_scale)
-    product.gate, product.up, product.biases = gate, up, (None, None)
+    product = Product("linear_backward", spec, dy, rows, row_scale, None)
     product.read_tokens("dy", dy)
     product.read_weights("w", w)
     for name, tensor in (
@@ -184,11 +180,13 @@ def backward(
     for name in also:
         if name == "y":
             zero = zero_dead_rows and out is not None
-            product.returned.append(product.plain("y", product.y_shape(), gate.dtype, None, zero))
+            product.returned.append(
+                product.plain("y", product.y_shape(gate), gate.dtype, None, zero)
+            )
         elif name == "drow_scale":
-            product.returned.append(product.drow_scale())
+            product.returned.append(product.drow_scale(gate, row_scale))
         else:
-            product.returned.append(product.dbias(name == "expert_dbias"))
+            product.returned.append(product.dbias(gate, up, (None, None), name == "expert_dbias"))
     return product
 
 
