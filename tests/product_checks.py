@@ -1,4 +1,4 @@
-"""Operands whose products are exact, so that a single wrong term shows, and their float64 results."""
+"""Operands whose products are exact, so that one wrong term shows, and their float64 results."""
 
 import numpy as np
 import pytest

@@ -25,12 +25,12 @@ from gatefuse.torch._functional import (
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear.functions import (
     gated_linear,
-    gated_mlp,
     linear_act,
     linear_dact,
     linear_dglu,
     which_path,
 )
+from gatefuse.torch._linear.mlp import gated_mlp
 from gatefuse.torch._linear.modules import GatedMLP, LayerNormMLP
 from gatefuse.torch._linear.moe import moe_mlp
 from gatefuse.torch._linear.path import Path

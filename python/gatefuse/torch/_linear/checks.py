@@ -101,8 +101,9 @@ def stack_of(x: Any, name: str, rows: LiveRows) -> list[int]:
 
 def matrix(w: Any, name: str, stack: list[int], form: str) -> None:
     if len(w.shape) != len(stack) + 2 or list(w.shape[:-2]) != stack:
+        experts = "".join(f"{count}, " for count in stack)
         raise ValueError(
-            f"{name} has shape {list(w.shape)}; it must be [{''.join(f'{n}, ' for n in stack)}{form}]. "
+            f"{name} has shape {list(w.shape)}; it must be [{experts}{form}]. "
             "A matrix for each expert goes with row_counts or row_offsets."
         )
 

@@ -15,7 +15,13 @@ from gatefuse import _fused
 from gatefuse._quant import Quant
 from gatefuse._spec import SPLIT, Spec
 from gatefuse.torch._fused import Quantized
-from gatefuse.torch._linear import calls, halves, matmul, steps
+from gatefuse.torch._linear import calls, halves, matmul
+from gatefuse.torch._linear.gradients import (
+    Gradients,
+    bias_gradients,
+    further_results,
+    weight_gradients,
+)
 from gatefuse.torch._linear.operands import FP8, Mode, Operands
 
 BLOCK = 128
@@ -129,7 +135,7 @@ def _side_by_side(matrices: Sequence[_Matrix]) -> _Matrix:
 
 def backward(
     spec: Spec, operands: Operands, mode: Mode, dy: Tensor, kept: Sequence[Tensor], wanted: set[str]
-) -> steps.Gradients:
+) -> Gradients:
     dtype, saved_spec = dy.dtype, halves.preact_spec(spec)
     parts = halves.parts(spec, halves.width_of(spec, operands.w_gate))
     preact = Quantized(kept[0], kept[1], calls.PREACT_QUANT, dtype=dtype)
@@ -148,14 +154,14 @@ def backward(
     dhidden = _product(
         _matrix(dy8), _matrix(_quantize(operands.w_down, _squares(True)).columnwise), dtype
     )
-    also = steps.further_results(operands, wanted - {"w_down"})
+    also = further_results(operands, wanted - {"w_down"})
     quant = _lines("x" in wanted or not trains, trains)
     results = _fused.backward(
         Quantized, saved_spec, dhidden, preact, None, None, None, also, {"quant": quant}
     )
     dpreact, dbias = results if also else (results, None)
     del dhidden, dy8, results
-    gradients |= steps.bias_gradients(operands, parts, dbias)
+    gradients |= bias_gradients(operands, parts, dbias)
     if "x" in wanted:
         weights = _side_by_side([_matrix(w.columnwise) for w in _weights(spec, operands, True)])
         tokens = operands.x.shape[:-1].numel()
@@ -163,7 +169,7 @@ def backward(
         del weights
     if trains:
         x = _matrix(_quantize(_padded(operands.x), _lines(False, True)).columnwise)
-        gradients |= steps.weight_gradients(
+        gradients |= weight_gradients(
             parts,
             wanted,
             lambda part: _product(_matrix(dpreact.columnwise, part.columns), x, dtype),

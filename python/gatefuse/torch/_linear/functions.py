@@ -1,8 +1,7 @@
-"""The products of the PyTorch API. docs/products.md is their guide."""
+"""The single products of the PyTorch API. docs/products.md is their guide."""
 
-import operator
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,14 +15,10 @@ from gatefuse._spec import SPLIT, UNGATED, Layout, Spec
 from gatefuse.torch._dispatch import needs_gradient, refuse_gradient
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import calls, checks, layer
-from gatefuse.torch._linear.fp8_steps import BLOCK
-from gatefuse.torch._linear.operands import FP8, INPUT, PREACT, SAVES, Mode, Operands
+from gatefuse.torch._linear.operands import PREACT, Mode, Operands
 from gatefuse.torch._linear.path import Path, PathChoice, route_of
 
 Bias = Tensor | tuple[Tensor | None, Tensor | None] | None
-Save = Literal["preact", "fp8", "input"]
-
-_CHUNK_TOKENS = 2048
 
 
 class _Question(NamedTuple):
@@ -195,7 +190,8 @@ def _backward(
     checks.row_scale(row_scale, dy)
     if stack and isinstance(w, Quantized) and w._rows.counts is None:
         raise ValueError(
-            "w is FP8 with experts, so each needs a transpose of its own. Quantize it with row_counts."
+            "w is FP8 with experts, so each needs a transpose of its own. "
+            "Quantize it with row_counts."
         )
     if not isinstance(path, _Question):
         refuse_gradient(
@@ -287,71 +283,3 @@ def which_path(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Pa
         )
     path: Path = function(*args, **{**kwargs, "path": _Question(kwargs.get("path", "auto"))})
     return path
-
-
-def mlp_mode(save: Save, chunk_tokens: int | None, fp8: bool, path: PathChoice) -> Mode:
-    if not isinstance(save, str) or save not in SAVES:
-        raise ValueError(f"save is {save!r}; it must be 'preact', 'fp8' or 'input'.")
-    if chunk_tokens is not None and (save != "input" or operator.index(chunk_tokens) < 1):
-        raise ValueError(
-            f"chunk_tokens is {chunk_tokens}; it must be positive, and goes with save='input'."
-        )
-    if fp8 and SAVES[save] == INPUT:
-        raise ValueError(
-            "save is 'input', but fp8=True always keeps gate and up, as FP8. Leave save out."
-        )
-    return Mode(
-        FP8 if fp8 else SAVES[save], *route_of(path), chunk_tokens or _CHUNK_TOKENS, int(bool(fp8))
-    )
-
-
-def mlp(
-    spec: Spec, x: Any, w_gate: Any, w_up: Any, w_down: Any, bias: Any, down_bias: Any, mode: Mode
-) -> Tensor:
-    given = checks.autocast(
-        x, w_gate, w_up, *_fused.split_bias(bias, w_up is not None), w_down, down_bias
-    )
-    names = "x", "w_gate", "w_up", "gate_bias", "up_bias", "w_down", "down_bias"
-    tensors = dict(zip(names, given, strict=True))
-    checks.tensors(["x", "w_gate", "w_down"], **tensors)
-    checks.tensors([], **tensors)
-    x, w_gate, w_up, gate_bias, up_bias, w_down, down_bias = given
-    width = checks.projection(
-        spec, x, w_gate, w_up, (gate_bias, up_bias), checks.stack_of(x, "x", LiveRows(None, None))
-    )
-    checks.down_projection(x, w_down, down_bias, width, [])
-    if mode.fp8 and any(size % BLOCK or size == 0 for size in (x.shape[-1], *w_down.shape)):
-        raise ValueError(
-            f"the depth is {x.shape[-1]} and w_down has shape {list(w_down.shape)}; with fp8=True "
-            f"all must be multiples of {BLOCK}."
-        )
-    y: Tensor = layer.apply(spec, Operands(**tensors), mode)
-    return y
-
-
-def gated_mlp(
-    x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor | None,
-    w_down: Tensor,
-    *,
-    act: str | Activation,
-    layout: Layout | None = None,
-    bias: Bias = None,
-    down_bias: Tensor | None = None,
-    save: Save = "preact",
-    chunk_tokens: int | None = None,
-    fp8: bool = False,
-    path: PathChoice = "auto",
-) -> Tensor:
-    """Returns `gated_linear(x, w_gate, w_up) @ w_down^T + down_bias`. Differentiable.
-
-    Args:
-        save: What is kept for the backward pass: gate and up ("preact"), the same as FP8 ("fp8"),
-            or nothing ("input"), which computes them again, `chunk_tokens` (2048) at a time.
-        fp8: Quantize the operands of all six products, and keep gate and up as FP8.
-    """
-    spec = checks.gated_weights(act, layout, w_up is not None)
-    return mlp(
-        spec, x, w_gate, w_up, w_down, bias, down_bias, mlp_mode(save, chunk_tokens, fp8, path)
-    )

@@ -6,15 +6,15 @@ from torch import Tensor, nn
 
 from gatefuse._activation import Activation
 from gatefuse.torch._linear import checks
-from gatefuse.torch._linear.functions import Save, mlp, mlp_mode
+from gatefuse.torch._linear.mlp import Save, mlp, mlp_mode
 from gatefuse.torch._linear.path import PathChoice
 
 
 class GatedMLP(nn.Module):
     """down_proj(f(gate_proj(x)) * v(up_proj(x))), or with gated=False down_proj(f(up_proj(x))).
 
-    `save`, `chunk_tokens`, `fp8` and `path` are those of `gated_mlp`, and are attributes that may be
-    changed later. The three nn.Linear only hold the parameters: their own forward never runs.
+    `save`, `chunk_tokens`, `fp8` and `path` are those of `gated_mlp`, and may be changed later as
+    attributes. The three nn.Linear only hold the parameters: their own forward never runs.
     """
 
     def __init__(

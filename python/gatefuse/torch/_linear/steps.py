@@ -1,6 +1,6 @@
 """A layer's forward and backward passes, on real tensors and outside autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,14 @@ from gatefuse._call import LiveRows
 from gatefuse._spec import HALVES, PAIRS, SWAPPED, Spec
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import calls, halves, matmul
+from gatefuse.torch._linear.gradients import (
+    Gradients,
+    bias_gradients,
+    further_results,
+    weight_gradients,
+)
 from gatefuse.torch._linear.operands import FP8, INPUT, PREACT, Mode, Operands
 from gatefuse.torch._linear.path import FUSED, Route
-
-Gradients = dict[str, Tensor]
 
 # Up to this many chunks, weight gradients add up in their own type, as they do over micro-batches.
 # Beyond, the roundings would pile up, so they add up in float32.
@@ -94,53 +98,6 @@ def _weight_gradient(w: Tensor, dy: Tensor, x: Tensor, rows: LiveRows, wide: boo
     if wide:
         return matmul.wide_product(dy.T, x)
     return matmul.outer(x, dy, rows).mT if w.stride(-1) != 1 else matmul.outer(dy, x, rows)
-
-
-def _join(parts: Sequence[halves.Part], pieces: Sequence[Tensor], axis: int) -> list[Tensor]:
-    """The pieces, as the one or two tensors that the parts were cut from. `axis` is -1 or -2."""
-    if len(parts) == 1 or parts[1].tensor == 1:
-        return list(pieces)
-    shape = list(pieces[0].shape)
-    shape[axis] *= 2
-    whole = pieces[0].new_empty(shape)
-    for part, piece in zip(parts, pieces, strict=True):
-        whole.transpose(axis, -1)[..., part.rows] = piece.transpose(axis, -1)
-    return [whole]
-
-
-def weight_gradients(
-    parts: Sequence[halves.Part], wanted: set[str], gradient_of: Callable[[halves.Part], Tensor]
-) -> Gradients:
-    """Those of w_gate and w_up. A frozen one costs nothing."""
-    gradients = {}
-    for tensor, name in enumerate(("w_gate", "w_up")):
-        own = [part for part in parts if part.tensor == tensor]
-        if name in wanted:
-            (gradients[name],) = _join(own, [gradient_of(part) for part in own], -2)
-    return gradients
-
-
-def further_results(operands: Operands, wanted: set[str]) -> list[Any]:
-    """What the activation's backward pass should also give."""
-    biases = [getattr(operands, name) for name in ("gate_bias", "up_bias") if name in wanted]
-    per_expert = any(bias.ndim == 2 for bias in biases)
-    also = ["expert_dbias" if per_expert else "dbias"] * bool(biases)
-    return also + ["drow_scale"] * ("row_scale" in wanted) + ["y"] * ("w_down" in wanted)
-
-
-def bias_gradients(
-    operands: Operands, parts: Sequence[halves.Part], sums: Tensor | None
-) -> Gradients:
-    if sums is None:
-        return {}
-    joined = _join(parts, [sums[..., part.columns] for part in parts], -1)
-    return {
-        name: gradient if gradient.ndim == bias.ndim else gradient.sum(0)
-        for name, bias, gradient in zip(
-            ("gate_bias", "up_bias"), operands[3:5], joined, strict=False
-        )
-        if bias is not None
-    }
 
 
 def _backward_route(route: Route) -> Route:
