@@ -14,6 +14,8 @@ SPLIT = gf.Path(True, "64x128", 3)
 DECODE = gf.Path(True, "decode", 1)
 UNFUSED = gf.Path(False)
 PATHS = [UNFUSED, *TILES, SPLIT]
+SAVES = ["preact", "fp8", "input"]
+MODES = [*(dict(save=save) for save in SAVES), dict(fp8=True)]
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 
 
@@ -125,6 +127,14 @@ def leaves(*tensors):
         [None if x is None else convert(x).requires_grad_() for x in tensors]
         for convert in (lambda x: x.detach().clone(), exact)
     ]
+
+
+def gradients_of(module, x, function=None):
+    module.zero_grad()
+    x = x.detach().requires_grad_()
+    y = (function or module)(x)
+    y.float().square().sum().backward()
+    return [y.detach(), x.grad, *(p.grad for p in module.parameters())]
 
 
 def pack(gate, up, layout, axis):

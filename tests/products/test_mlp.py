@@ -12,19 +12,19 @@ import gatefuse.torch as gf
 from cases import MODEL_ACTIVATIONS
 from product_checks import (
     DECODE,
+    MODES,
     PATHS,
+    SAVES,
     UNFUSED,
     Maker,
     assert_near,
     exact,
     formula,
+    gradients_of,
     leaves,
     pack,
     require,
 )
-
-SAVES = ["preact", "fp8", "input"]
-MODES = [*(dict(save=save) for save in SAVES), dict(fp8=True)]
 
 
 def operands(make, tokens=(3, 50), depth=64, width=136, outputs=72):
@@ -237,14 +237,6 @@ def test_a_retained_graph_gives_the_same_gradients_again(torch_device, mode):
     loss = run("silu", *inputs, **mode).sum()
     first = torch.autograd.grad(loss, inputs, retain_graph=True)
     assert all(map(torch.equal, torch.autograd.grad(loss, inputs), first))
-
-
-def gradients_of(module, x, function=None):
-    module.zero_grad()
-    x = x.detach().requires_grad_()
-    y = (function or module)(x)
-    y.float().square().sum().backward()
-    return [y.detach(), x.grad, *(p.grad for p in module.parameters())]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

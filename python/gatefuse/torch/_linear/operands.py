@@ -22,6 +22,7 @@ class Mode(NamedTuple):
     chunk_tokens: int = 0
     fp8: int = 0
     returns_preact: int = 0
+    own_layout: int = 0  # the kept gate and up lie as the weights do
 
     @property
     def route(self) -> Route:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gatefuse import _fused
 from gatefuse._call import LiveRows
-from gatefuse._spec import HALVES, PAIRS, SWAPPED, Spec
+from gatefuse._spec import Spec
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import calls, halves, matmul
 from gatefuse.torch._linear.gradients import (
@@ -18,7 +18,7 @@ from gatefuse.torch._linear.gradients import (
     weight_gradients,
 )
 from gatefuse.torch._linear.operands import FP8, INPUT, PREACT, Mode, Operands
-from gatefuse.torch._linear.path import FUSED, Route
+from gatefuse.torch._linear.path import Route
 
 # Up to this many chunks, weight gradients add up in their own type, as they do over micro-batches.
 # Beyond, the roundings would pile up, so they add up in float32.
@@ -38,12 +38,6 @@ def _combine(operands: Operands, rows: Tensor) -> Tensor:
     return chosen.view(*operands.places.shape, rows.shape[1]).sum(1)
 
 
-def _keeps_own_layout(spec: Spec, operands: Operands, mode: Mode) -> bool:
-    """Transposed weights fit no fused kernel, and PyTorch would copy their interleaved halves."""
-    free = mode.keep == PREACT and mode.path != FUSED and not mode.returns_preact
-    return free and spec.layout in (HALVES, SWAPPED, PAIRS) and operands.w_gate.stride(-1) != 1
-
-
 def _extras(operands: Operands) -> dict[str, Any]:
     return {name: getattr(operands, name) for name in ("row_scale", "row_counts", "row_offsets")}
 
@@ -55,7 +49,7 @@ def _chunks(operands: Operands, mode: Mode) -> list[slice]:
 
 def _project(spec: Spec, operands: Operands, mode: Mode, x: Tensor) -> list[Tensor]:
     """Returns y and what is kept."""
-    if _keeps_own_layout(spec, operands, mode):
+    if mode.own_layout:
         preact = matmul.multiply(x, operands.w_gate.mT, operands.rows, operands.gate_bias)
         return [
             _fused.forward(Quantized, spec, preact, None, None, None, _extras(operands)),
@@ -155,11 +149,12 @@ def _gradients(
 ) -> Gradients:
     """Each tensor of tokens x width is let go as soon as it can be."""
     rows, weights = operands.rows, (operands.w_gate, operands.w_up)
-    own_layout = _keeps_own_layout(spec, operands, mode)
-    parts = halves.WHOLE if own_layout else halves.parts(spec, halves.width_of(spec, weights[0]))
+    parts = (
+        halves.WHOLE if mode.own_layout else halves.parts(spec, halves.width_of(spec, weights[0]))
+    )
     dy = _gather(operands, dy)
     found = _through_activation(
-        spec if own_layout else halves.preact_spec(spec),
+        spec if mode.own_layout else halves.preact_spec(spec),
         operands,
         mode,
         dy,
