@@ -69,6 +69,16 @@ OFFSETS, INDEX = torch.tensor([0, 2, 4], dtype=torch.int32), zeros(4, 2, dtype=t
 STACKS = zeros(2, 16, 8), zeros(2, 8, 8)
 SILU = dict(act="silu")
 
+
+def columnwise(x):
+    return gf.quantize(x, gf.Quant("token", columnwise=True)).columnwise
+
+
+def with_transposed_scales(w):
+    q = gf.quantize(w, gf.Quant("block", block=(128, 128)))
+    return gf.Quantized(q.data, q.scale.T.contiguous(), q.quant)
+
+
 REFUSALS = {
     "CPU": lambda: gf.gated_linear(X, W, **SILU, path="fused"),
     "path is 'fast'": lambda: gf.gated_linear(X, W, **SILU, path="fast"),
@@ -99,6 +109,11 @@ REFUSALS = {
     "must be int32": lambda: gf.gated_linear(X, STACKS[0], row_offsets=OFFSETS.long(), **SILU),
     "capacity": lambda: gf.gated_linear(X, STACKS[0], row_counts=OFFSETS[:2], **SILU),
     "FP4": lambda: gf.gated_linear(gf.quantize(X, gf.Quant("nvfp4")), W, **SILU),
+    "w_gate is the columnwise": lambda: gf.gated_linear(X, columnwise(W[:8]), **SILU),
+    "x is the columnwise": lambda: gf.gated_linear(columnwise(W[:8]), W, **SILU),
+    "transpose them back": lambda: gf.gated_linear(
+        zeros(4, 384), with_transposed_scales(zeros(256, 384)), **SILU
+    ),
     "no ungated form": lambda: gf.linear_act(X, W, act=gf.Activation("step_silu", limit=1)),
     r"w has shape \[16, 8\]": lambda: gf.linear_dact(X, W, Z, **SILU),
     "z has shape": lambda: gf.linear_dact(X, DOWN, X, **SILU),

@@ -66,6 +66,8 @@ class Product(Builder):
                 f"{name} has a grid of scales for each expert, and those do not line up as one. "
                 "That needs a multiple of 128 rows for each, and a row-major scale_layout."
             )
+        if w._scale is not None and not w._transposed:
+            w._check_scale_grid(w._scale.shape, w._rows, name)
         self.call.quants[name] = _quant.fields(w.quant)
         self.call.read(name, data)
         self.call.read(f"{name}.scale", w._scale)

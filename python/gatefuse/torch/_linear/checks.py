@@ -50,6 +50,9 @@ def tensors(required: Sequence[str], **given: Any) -> None:
     for name in required:
         if given[name] is None:
             raise TypeError(f"{name} is None; it must be a torch.Tensor.")
+        # Its shape is that of the values, but its bytes are the transpose, which only w can use.
+        if name != "w" and isinstance(given[name], Quantized) and given[name]._transposed:
+            raise ValueError(f"{name} is the columnwise of a Quantized. Pass the row-wise one.")
     plain = {
         name: x for name, x in given.items() if not (name in required and isinstance(x, Quantized))
     }
