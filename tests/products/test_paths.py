@@ -139,6 +139,11 @@ REFUSALS = {
     "An MLP runs": lambda: gf.which_path(gf.gated_mlp, X, W, W, DOWN, **SILU),
     "int32 or int64": lambda: gf.moe_mlp(X, *STACKS, INDEX.float(), INDEX.float()),
     "top_k_index has shape": lambda: gf.moe_mlp(X, *STACKS, INDEX[:3], INDEX[:3].float()),
+    "w_gate_up has shape": lambda: gf.moe_mlp(X, STACKS[0].mT, STACKS[1], INDEX, INDEX.float()),
+    "autocast does not apply": lambda: gf.linear_dact(X, DOWN.float(), Z, **SILU),
+    "out overlaps x": lambda: gf.gated_linear(X, W, out=X, **SILU),
+    "out overlaps w_gate": lambda: gf.gated_linear(X, W, out=W[3:7], **SILU),
+    "out overlaps dy": lambda: gf.linear_dact(Z[:, 4:12], W[:8], X, out=Z[:, :8], **SILU),
     "top_k_weights has shape": lambda: gf.moe_mlp(X, *STACKS, INDEX, X),
     "one or more experts": lambda: gf.moe_mlp(X, W, DOWN, INDEX, INDEX.float()),
 }
@@ -148,6 +153,26 @@ REFUSALS = {
 def test_a_bad_call_names_its_cause(message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         REFUSALS[message]()
+
+
+@pytest.mark.parametrize("first", [0, 1, 8, 15, 16, 17, 24, 31, 32])
+def test_out_may_lie_between_the_rows_of_x_but_not_on_them(torch_device, first):
+    make = Maker(torch_device)
+    buffer, w = make.integers(2, 3, 40), make.weights(16, 8)
+    x, out = buffer[..., 16:24], buffer[..., first : first + 8]
+    wanted = gf.gated_linear(x, w, **SILU)
+    if abs(first - 16) < 8:
+        with pytest.raises(ValueError, match="out overlaps x"):
+            gf.gated_linear(x, w, out=out, **SILU)
+    else:
+        assert torch.equal(gf.gated_linear(x, w, out=out, **SILU), wanted)
+
+
+def test_out_has_the_type_of_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        gf.gated_linear(X.float(), W.float(), out=X.clone(), **SILU)
+        with pytest.raises(TypeError, match=r"the result has torch\.bfloat16"):
+            gf.gated_linear(X.float(), W.float(), out=X.float(), **SILU)
 
 
 def test_second_derivatives_are_refused():

@@ -15,6 +15,8 @@ from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import halves
 from gatefuse.torch._tensors import TORCH
 
+_OR_AUTOCAST = "Convert it, or use torch.autocast."
+
 
 def gated_weights(act: str | Activation, layout: Layout | None, has_up: bool) -> Spec:
     spec = _spec.gated(act, layout, has_up)
@@ -62,12 +64,12 @@ def tensors(required: Sequence[str], **given: Any) -> None:
             TORCH.dtype(x.dtype, name)
 
 
-def same_dtype(dtype: torch.dtype, reference: str, **given: Any) -> None:
+def same_dtype(dtype: torch.dtype, reference: str, remedy: str, **given: Any) -> None:
     for name, x in given.items():
         if isinstance(x, Tensor) and x.dtype != dtype:
             raise TypeError(
                 f"{name} has the dtype {x.dtype} but {reference} has {dtype}; a product takes one. "
-                "Convert it, or use torch.autocast."
+                + remedy
             )
 
 
@@ -116,18 +118,24 @@ def row_scale(scale: Tensor | None, x: Any) -> None:
 
 
 def projection(
-    spec: Spec, x: Any, w_gate: Any, w_up: Any, biases: Sequence[Any], stack: list[int]
+    spec: Spec,
+    x: Any,
+    w_gate: Any,
+    w_up: Any,
+    biases: Sequence[Any],
+    stack: list[int],
+    name: str = "w_gate",
 ) -> int:
     """The first layer's weights and biases. Returns the width."""
-    name = "w" if spec.layout == UNGATED else "w_gate"
-    same_dtype(x.dtype, "x", **{name: w_gate, "w_up": w_up})
+    name = "w" if spec.layout == UNGATED else name
+    same_dtype(x.dtype, "x", _OR_AUTOCAST, **{name: w_gate, "w_up": w_up})
     matrix(w_gate, name, stack, "width, depth")
     rows = w_gate.shape[-2]
     shape(w_gate, name, "its last axis is that of x", [*stack, rows, x.shape[-1]])
     shape(w_up, "w_up", "that of w_gate", w_gate.shape)
     if spec.layout not in (SPLIT, UNGATED) and rows % 2 != 0:
         raise ValueError(
-            f"w_gate has shape {list(w_gate.shape)}; without w_up its rows hold both gate and up, "
+            f"{name} has shape {list(w_gate.shape)}; its rows hold both gate and up, "
             "so their number must be even."
         )
     for bias in biases:
@@ -138,7 +146,7 @@ def projection(
 def down_projection(
     x: Tensor, w_down: Tensor, bias: Tensor | None, width: int, stack: list[int]
 ) -> None:
-    same_dtype(x.dtype, "x", w_down=w_down)
+    same_dtype(x.dtype, "x", _OR_AUTOCAST, w_down=w_down)
     matrix(w_down, "w_down", stack, "outputs, width")
     shape(w_down, "w_down", "a column for each gate", [*w_down.shape[:-1], width])
     shape(bias, "down_bias", "one value for each row of w_down", w_down.shape[:-1])

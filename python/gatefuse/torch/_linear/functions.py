@@ -14,7 +14,7 @@ from gatefuse._quant import Quant
 from gatefuse._spec import SPLIT, UNGATED, Layout, Spec
 from gatefuse.torch._dispatch import needs_gradient, refuse_gradient
 from gatefuse.torch._fused import Quantized
-from gatefuse.torch._linear import calls, checks, layer
+from gatefuse.torch._linear import calls, checks, layer, overlap
 from gatefuse.torch._linear.operands import PREACT, Mode, Operands
 from gatefuse.torch._linear.path import Path, PathChoice, route_of
 
@@ -72,7 +72,8 @@ def _forward(
     checks.shape(
         out, "out", "a row for each of x, and a column for each gate", [*x.shape[:-1], width]
     )
-    checks.same_dtype(x.dtype, "x", out=out)
+    checks.same_dtype(x.dtype, "the result", "Convert it.", out=out)
+    overlap.refuse(out, x=x, w_gate=w_gate, w_up=w_up, bias=gate_bias, up_bias=up_bias)
 
     first = calls.Projection(spec, x, w_gate, w_up, gate_bias, up_bias, row_scale, rows)
     quant = None if quant is None else _quant.require(quant)
@@ -180,7 +181,9 @@ def _backward(
     checks.tensors([name], **{name: gate})
     if source is None and (isinstance(beta, Tensor) or beta != 0):
         raise ValueError("beta is given, but there is no source for it to scale. Pass one.")
-    checks.same_dtype(gate.dtype, name, dy=dy, w=w, **matrices)
+    checks.same_dtype(
+        gate.dtype, name, "Convert it: autocast does not apply here.", dy=dy, w=w, **matrices
+    )
     stack = checks.stack_of(dy, "dy", rows)
     checks.matrix(w, "w", stack, "depth, width")
     checks.shape(w, "w", "a row for each column of dy", [*stack, dy.shape[-1], w.shape[-1]])
@@ -188,6 +191,8 @@ def _backward(
     for key, x in matrices.items():
         checks.shape(x, key, "the rows of dy, and the columns of w (twice, if packed)", shape)
     checks.row_scale(row_scale, dy)
+    for buffer in (dgate, dup):
+        overlap.refuse(buffer, dy=dy, w=w)
     if stack and isinstance(w, Quantized) and w._rows.counts is None:
         raise ValueError(
             "w is FP8 with experts, so each needs a transpose of its own. "

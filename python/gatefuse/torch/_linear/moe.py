@@ -64,7 +64,7 @@ def moe_mlp(
     if transposed:
         w_gate_up, w_down = w_gate_up.mT, w_down.mT
     experts = w_gate_up.shape[0]
-    width = checks.projection(spec, x, w_gate_up, None, [bias], [experts])
+    width = checks.projection(spec, x, w_gate_up, None, [bias], [experts], "w_gate_up")
     checks.down_projection(x, w_down, down_bias, width, [experts])
 
     tokens, index, weights = (matmul.as_matrix(each) for each in (x, top_k_index, top_k_weights))
