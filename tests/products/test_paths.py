@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import gatefuse.torch as gf
 from product_checks import DECODE, SPLIT, TILES, Maker, require
@@ -186,4 +187,18 @@ def test_a_wrapped_projection_is_never_skipped():
     module = gf.GatedMLP(8, 16)
     module.up_proj = torch.nn.Sequential(module.up_proj)
     with pytest.raises(TypeError, match="up_proj is a Sequential"):
+        module(X.float())
+
+
+def test_a_weight_that_a_hook_computes_is_never_stale():
+    module = gf.GatedMLP(8, 16)
+    prune.random_unstructured(module.down_proj, "weight", 0.5)
+    with pytest.raises(TypeError, match="hook that computes the weight"):
+        module(X.float())
+
+
+def test_a_replaced_forward_is_never_skipped():
+    module = gf.GatedMLP(8, 16)
+    module.up_proj.forward = torch.zeros_like
+    with pytest.raises(TypeError, match="own forward"):
         module(X.float())

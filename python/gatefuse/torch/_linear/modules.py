@@ -10,6 +10,19 @@ from gatefuse.torch._linear.mlp import Save, mlp, mlp_mode
 from gatefuse.torch._linear.path import PathChoice
 
 
+def _require_plain(name: str, layer: nn.Module) -> None:
+    if type(layer).forward is not nn.Linear.forward or "forward" in layer.__dict__:
+        skipped = "own forward"
+    elif "weight" in layer.__dict__ and layer._forward_pre_hooks:  # as in pruning
+        skipped = "hook that computes the weight"
+    else:
+        return
+    raise TypeError(
+        f"{name} is a {type(layer).__name__}, whose {skipped} this module would skip. "
+        "Call the projections yourself, with gatefuse.torch.glu between them."
+    )
+
+
 class GatedMLP(nn.Module):
     """down_proj(f(gate_proj(x)) * v(up_proj(x))), or with gated=False down_proj(f(up_proj(x))).
 
@@ -46,11 +59,8 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         for name, layer in (("gate_proj", gate), ("up_proj", up), ("down_proj", down)):
-            if layer is not None and type(layer).forward is not nn.Linear.forward:
-                raise TypeError(
-                    f"{name} is a {type(layer).__name__}, whose own forward this module would "
-                    "skip. Call the projections yourself, with gatefuse.torch.glu between them."
-                )
+            if layer is not None:
+                _require_plain(name, layer)
         mode = mlp_mode(self.save, self.chunk_tokens, self.fp8, self.path)
         if gate is None:
             return mlp(
