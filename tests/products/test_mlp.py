@@ -217,7 +217,7 @@ def products_in(function):
 
 
 @pytest.mark.parametrize(
-    ("trained", "products"), [((0,), 3), ((0, 1), 4), ((2,), 2), ((3,), 2), ((0, 1, 2, 3), 6)]
+    ("trained", "products"), [((0,), 3), ((0, 1), 4), ((2,), 2), ((3,), 1), ((0, 1, 2, 3), 6)]
 )
 def test_frozen_weights_cost_no_product(trained, products):
     tensors = operands(Maker("cpu", torch.float32))[:4]
@@ -229,6 +229,17 @@ def test_frozen_weights_cost_no_product(trained, products):
     assert products_in(loss.backward) == products
     for index in trained:
         assert torch.equal(tensors[index].grad, everything[index].grad)
+
+
+@pytest.mark.parametrize("trained", range(7))
+@pytest.mark.parametrize("mode", MODES)
+def test_any_one_tensor_trains_alone(mode, trained):
+    tensors = operands(Maker("cpu"), (9,), 128, 128, 128)
+    everything = leaves(*tensors)[0]
+    run("silu", *everything, **mode).sum().backward()
+    tensors[trained].requires_grad_()
+    run("silu", *tensors, **mode).sum().backward()
+    assert torch.equal(tensors[trained].grad, everything[trained].grad)
 
 
 @pytest.mark.parametrize("mode", MODES)

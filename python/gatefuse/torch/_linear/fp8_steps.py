@@ -17,6 +17,7 @@ from gatefuse._spec import SPLIT, Spec
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import calls, halves, matmul
 from gatefuse.torch._linear.gradients import (
+    AFTER_ACTIVATION,
     Gradients,
     bias_gradients,
     further_results,
@@ -149,6 +150,8 @@ def backward(
         )
         gradients["w_down"] = _product(_matrix(dy8.columnwise), _matrix(hidden.columnwise), dtype)
         del hidden
+    if wanted <= AFTER_ACTIVATION:
+        return gradients
 
     trains = bool(wanted & {"w_gate", "w_up"})
     dhidden = _product(

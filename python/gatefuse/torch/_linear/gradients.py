@@ -10,6 +10,9 @@ from gatefuse.torch._linear.operands import Operands
 
 Gradients = dict[str, Tensor]
 
+# Their gradients need none of gate and up.
+AFTER_ACTIVATION = {"w_down", "down_bias"}
+
 
 def _join(parts: Sequence[halves.Part], pieces: Sequence[Tensor], axis: int) -> list[Tensor]:
     """The pieces, as the one or two tensors that the parts were cut from. `axis` is -1 or -2."""

@@ -12,6 +12,7 @@ from gatefuse._spec import Spec
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import calls, halves, matmul
 from gatefuse.torch._linear.gradients import (
+    AFTER_ACTIVATION,
     Gradients,
     bias_gradients,
     further_results,
@@ -152,9 +153,13 @@ def _gradients(
     parts = (
         halves.WHOLE if mode.own_layout else halves.parts(spec, halves.width_of(spec, weights[0]))
     )
+    saved_spec = spec if mode.own_layout else halves.preact_spec(spec)
     dy = _gather(operands, dy)
+    if operands.w_down is not None and wanted <= AFTER_ACTIVATION:
+        hidden = _fused.forward(Quantized, saved_spec, preact, None, None, None, _extras(operands))
+        return {"w_down": _weight_gradient(operands.w_down, dy, hidden, rows, wide)}
     found = _through_activation(
-        spec if mode.own_layout else halves.preact_spec(spec),
+        saved_spec,
         operands,
         mode,
         dy,
@@ -222,7 +227,9 @@ def backward(
     overwrite: bool,
 ) -> Gradients:
     """`overwrite` allows it to write over what was kept."""
-    if mode.keep == INPUT:
+    if wanted == {"down_bias"}:
+        gradients = {}
+    elif mode.keep == INPUT:
         gradients = _chunked_gradients(spec, operands, mode, dy, wanted)
     elif mode.keep == FP8:
         preact = Quantized(kept[0], kept[1], calls.PREACT_QUANT).dequantize(dy.dtype)
