@@ -132,7 +132,7 @@ def leaves(*tensors):
 def gradients_of(module, x, function=None):
     module.zero_grad()
     x = x.detach().requires_grad_()
-    y = (function or module)(x)
+    y = (module if function is None else function)(x)
     y.float().square().sum().backward()
     return [y.detach(), x.grad, *(p.grad for p in module.parameters())]
 

@@ -108,3 +108,17 @@ def test_meta_tensors_and_inference_mode(torch_device, mode):
         assert_same(module(x.clone()), wanted[0])
     got = gradients_of(module.to_empty(device="meta"), x.to("meta"))
     assert [each.shape for each in got] == [each.shape for each in wanted]
+
+
+def test_a_compiled_preact_has_no_gradient(torch_device):
+    make = Maker(torch_device)
+    x, w = leaves(make.integers(5, 8), make.weights(16, 8))[0]
+
+    def results(function):
+        y, preact = function(x, w, act="silu", return_preact=True)
+        assert not preact.requires_grad
+        return y, preact, *torch.autograd.grad(y.sum(), (x, w))
+
+    torch.compiler.reset()
+    compiled = torch.compile(gf.gated_linear, fullgraph=True, backend="aot_eager")
+    assert_same(results(compiled), results(gf.gated_linear))

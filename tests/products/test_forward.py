@@ -188,10 +188,6 @@ def test_an_output_over_the_input(torch_device, path, start):
     memory = torch.ones(8192, dtype=torch.bfloat16, device=torch_device)
     w_gate, w_up = (memory.new_full((4096, 4096), value) for value in (2**-12, 2**-11))
     out = memory[start : start + 4096]
-    if path == UNFUSED:
+    with pytest.raises(ValueError, match="overlap"):
         gf.gated_linear(memory[:4096], w_gate, w_up, act="silu", out=out, path=path)
-        assert torch.all(out == torch.tensor(1.4621172).bfloat16().item())
-    else:
-        with pytest.raises(ValueError, match="overlap"):
-            gf.gated_linear(memory[:4096], w_gate, w_up, act="silu", out=out, path=path)
-        assert torch.all(memory == 1)
+    assert torch.all(memory == 1)

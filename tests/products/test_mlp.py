@@ -1,6 +1,7 @@
 """The differentiable layers and the modules, against float64 autograd."""
 
 import copy
+from itertools import accumulate
 
 import pytest
 import torch
@@ -208,6 +209,34 @@ def test_what_each_mode_keeps(torch_device, mode, tensors, compiled):
     function = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
     function(*inputs)
     assert saved_bytes(function, *inputs) == tensors * 256 * 512 * 2
+
+
+def test_the_peak_of_save_input_does_not_grow_with_tokens_by_width():
+    def peak(tokens):
+        inputs = leaves(*operands(Maker("cpu", torch.float32), (tokens,), 8, 1024, 8)[:4])[0]
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+            gf.gated_mlp(*inputs, act="silu", save="input", chunk_tokens=64).sum().backward()
+        events = sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+    assert peak(1024) - peak(512) <= 4 * 512 * 8 * 4  # y, dy, dx and one more of their size
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_operands_and_gradients_of_any_strides(torch_device, mode):
+    make = Maker(torch_device)
+    tensors, dy = operands(make, (2, 5), 128, 128, 128), make.normal(2, 5, 128)
+
+    def scattered(x):
+        return torch.stack([x.transpose(0, -1)] * 2, -1)[..., 1].transpose(0, -1)
+
+    def results(arrange):
+        inputs = [arrange(x).requires_grad_() for x in tensors]
+        y = run("silu", *inputs, path=UNFUSED, **mode)
+        return y.detach(), *torch.autograd.grad(y, inputs, arrange(dy))
+
+    for got, wanted in zip(results(scattered), results(torch.clone), strict=True):
+        assert_near(got, exact(wanted), 3)
 
 
 def products_in(function):

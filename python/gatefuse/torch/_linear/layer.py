@@ -17,13 +17,14 @@ from gatefuse.torch._linear.path import FUSED
 
 def _run(spec: Spec, operands: Operands, mode: Mode) -> Sequence[Tensor]:
     """Returns y and what is kept."""
+    results: Sequence[Tensor]
     if not is_direct(*operands):
-        results: Sequence[Tensor] = operators.forward(*operands, list(mode), *spec)
-        return results[: 1 + KEPT.get(mode.keep, 0)]
-    if needs_gradient(*operands):
+        results = operators.forward(*operands, list(mode), *spec)
+    elif needs_gradient(*operands):
         results = _DirectLayer.apply(*operands, spec, mode)
-        return results
-    return operators.run_forward(spec, operands, mode)
+    else:
+        results = operators.run_forward(spec, operands, mode)
+    return results[: 1 + KEPT.get(mode.keep, 0)]
 
 
 def _save(ctx: Any, spec: Spec, operands: Operands, mode: Mode, kept: Sequence[Tensor]) -> None:
