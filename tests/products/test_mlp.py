@@ -1,6 +1,7 @@
 """The differentiable layers and the modules, against float64 autograd."""
 
 import copy
+from itertools import accumulate
 
 import pytest
 import torch
@@ -12,19 +13,19 @@ import gatefuse.torch as gf
 from cases import MODEL_ACTIVATIONS
 from product_checks import (
     DECODE,
+    MODES,
     PATHS,
+    SAVES,
     UNFUSED,
     Maker,
     assert_near,
     exact,
     formula,
+    gradients_of,
     leaves,
     pack,
     require,
 )
-
-SAVES = ["preact", "fp8", "input"]
-MODES = [*(dict(save=save) for save in SAVES), dict(fp8=True)]
 
 
 def operands(make, tokens=(3, 50), depth=64, width=136, outputs=72):
@@ -210,6 +211,34 @@ def test_what_each_mode_keeps(torch_device, mode, tensors, compiled):
     assert saved_bytes(function, *inputs) == tensors * 256 * 512 * 2
 
 
+def test_the_peak_of_save_input_does_not_grow_with_tokens_by_width():
+    def peak(tokens):
+        inputs = leaves(*operands(Maker("cpu", torch.float32), (tokens,), 8, 1024, 8)[:4])[0]
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+            gf.gated_mlp(*inputs, act="silu", save="input", chunk_tokens=64).sum().backward()
+        events = sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+    assert peak(1024) - peak(512) <= 4 * 512 * 8 * 4  # y, dy, dx and one more of their size
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_operands_and_gradients_of_any_strides(torch_device, mode):
+    make = Maker(torch_device)
+    tensors, dy = operands(make, (2, 5), 128, 128, 128), make.normal(2, 5, 128)
+
+    def scattered(x):
+        return torch.stack([x.transpose(0, -1)] * 2, -1)[..., 1].transpose(0, -1)
+
+    def results(arrange):
+        inputs = [arrange(x).requires_grad_() for x in tensors]
+        y = run("silu", *inputs, path=UNFUSED, **mode)
+        return y.detach(), *torch.autograd.grad(y, inputs, arrange(dy))
+
+    for got, wanted in zip(results(scattered), results(torch.clone), strict=True):
+        assert_near(got, exact(wanted), 3)
+
+
 def products_in(function):
     with profile(activities=[ProfilerActivity.CPU]) as run:
         function()
@@ -217,7 +246,7 @@ def products_in(function):
 
 
 @pytest.mark.parametrize(
-    ("trained", "products"), [((0,), 3), ((0, 1), 4), ((2,), 2), ((3,), 2), ((0, 1, 2, 3), 6)]
+    ("trained", "products"), [((0,), 3), ((0, 1), 4), ((2,), 2), ((3,), 1), ((0, 1, 2, 3), 6)]
 )
 def test_frozen_weights_cost_no_product(trained, products):
     tensors = operands(Maker("cpu", torch.float32))[:4]
@@ -231,20 +260,23 @@ def test_frozen_weights_cost_no_product(trained, products):
         assert torch.equal(tensors[index].grad, everything[index].grad)
 
 
+@pytest.mark.parametrize("trained", range(7))
+@pytest.mark.parametrize("mode", MODES)
+def test_any_one_tensor_trains_alone(mode, trained):
+    tensors = operands(Maker("cpu"), (9,), 128, 128, 128)
+    everything = leaves(*tensors)[0]
+    run("silu", *everything, **mode).sum().backward()
+    tensors[trained].requires_grad_()
+    run("silu", *tensors, **mode).sum().backward()
+    assert torch.equal(tensors[trained].grad, everything[trained].grad)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_retained_graph_gives_the_same_gradients_again(torch_device, mode):
     inputs = leaves(*operands(Maker(torch_device), (128,), 128, 128, 128))[0]
     loss = run("silu", *inputs, **mode).sum()
     first = torch.autograd.grad(loss, inputs, retain_graph=True)
     assert all(map(torch.equal, torch.autograd.grad(loss, inputs), first))
-
-
-def gradients_of(module, x, function=None):
-    module.zero_grad()
-    x = x.detach().requires_grad_()
-    y = (function or module)(x)
-    y.float().square().sum().backward()
-    return [y.detach(), x.grad, *(p.grad for p in module.parameters())]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import gatefuse.torch as gf
 from product_checks import DECODE, SPLIT, TILES, Maker, require
@@ -69,6 +70,16 @@ OFFSETS, INDEX = torch.tensor([0, 2, 4], dtype=torch.int32), zeros(4, 2, dtype=t
 STACKS = zeros(2, 16, 8), zeros(2, 8, 8)
 SILU = dict(act="silu")
 
+
+def columnwise(x):
+    return gf.quantize(x, gf.Quant("token", columnwise=True)).columnwise
+
+
+def with_transposed_scales(w):
+    q = gf.quantize(w, gf.Quant("block", block=(128, 128)))
+    return gf.Quantized(q.data, q.scale.T.contiguous(), q.quant)
+
+
 REFUSALS = {
     "CPU": lambda: gf.gated_linear(X, W, **SILU, path="fused"),
     "path is 'fast'": lambda: gf.gated_linear(X, W, **SILU, path="fast"),
@@ -99,6 +110,11 @@ REFUSALS = {
     "must be int32": lambda: gf.gated_linear(X, STACKS[0], row_offsets=OFFSETS.long(), **SILU),
     "capacity": lambda: gf.gated_linear(X, STACKS[0], row_counts=OFFSETS[:2], **SILU),
     "FP4": lambda: gf.gated_linear(gf.quantize(X, gf.Quant("nvfp4")), W, **SILU),
+    "w_gate is the columnwise": lambda: gf.gated_linear(X, columnwise(W[:8]), **SILU),
+    "x is the columnwise": lambda: gf.gated_linear(columnwise(W[:8]), W, **SILU),
+    "transpose them back": lambda: gf.gated_linear(
+        zeros(4, 384), with_transposed_scales(zeros(256, 384)), **SILU
+    ),
     "no ungated form": lambda: gf.linear_act(X, W, act=gf.Activation("step_silu", limit=1)),
     r"w has shape \[16, 8\]": lambda: gf.linear_dact(X, W, Z, **SILU),
     "z has shape": lambda: gf.linear_dact(X, DOWN, X, **SILU),
@@ -124,6 +140,11 @@ REFUSALS = {
     "An MLP runs": lambda: gf.which_path(gf.gated_mlp, X, W, W, DOWN, **SILU),
     "int32 or int64": lambda: gf.moe_mlp(X, *STACKS, INDEX.float(), INDEX.float()),
     "top_k_index has shape": lambda: gf.moe_mlp(X, *STACKS, INDEX[:3], INDEX[:3].float()),
+    "w_gate_up has shape": lambda: gf.moe_mlp(X, STACKS[0].mT, STACKS[1], INDEX, INDEX.float()),
+    "autocast does not apply": lambda: gf.linear_dact(X, DOWN.float(), Z, **SILU),
+    "out overlaps x": lambda: gf.gated_linear(X, W, out=X, **SILU),
+    "out overlaps w_gate": lambda: gf.gated_linear(X, W, out=W[3:7], **SILU),
+    "out overlaps dy": lambda: gf.linear_dact(Z[:, 4:12], W[:8], X, out=Z[:, :8], **SILU),
     "top_k_weights has shape": lambda: gf.moe_mlp(X, *STACKS, INDEX, X),
     "one or more experts": lambda: gf.moe_mlp(X, W, DOWN, INDEX, INDEX.float()),
 }
@@ -133,6 +154,26 @@ REFUSALS = {
 def test_a_bad_call_names_its_cause(message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         REFUSALS[message]()
+
+
+@pytest.mark.parametrize("first", [0, 1, 8, 15, 16, 17, 24, 31, 32])
+def test_out_may_lie_between_the_rows_of_x_but_not_on_them(torch_device, first):
+    make = Maker(torch_device)
+    buffer, w = make.integers(2, 3, 40), make.weights(16, 8)
+    x, out = buffer[..., 16:24], buffer[..., first : first + 8]
+    wanted = gf.gated_linear(x, w, **SILU)
+    if abs(first - 16) < 8:
+        with pytest.raises(ValueError, match="out overlaps x"):
+            gf.gated_linear(x, w, out=out, **SILU)
+    else:
+        assert torch.equal(gf.gated_linear(x, w, out=out, **SILU), wanted)
+
+
+def test_out_has_the_type_of_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        gf.gated_linear(X.float(), W.float(), out=X.clone(), **SILU)
+        with pytest.raises(TypeError, match=r"the result has torch\.bfloat16"):
+            gf.gated_linear(X.float(), W.float(), out=X.float(), **SILU)
 
 
 def test_second_derivatives_are_refused():
@@ -146,4 +187,18 @@ def test_a_wrapped_projection_is_never_skipped():
     module = gf.GatedMLP(8, 16)
     module.up_proj = torch.nn.Sequential(module.up_proj)
     with pytest.raises(TypeError, match="up_proj is a Sequential"):
+        module(X.float())
+
+
+def test_a_weight_that_a_hook_computes_is_never_stale():
+    module = gf.GatedMLP(8, 16)
+    prune.random_unstructured(module.down_proj, "weight", 0.5)
+    with pytest.raises(TypeError, match="hook that computes the weight"):
+        module(X.float())
+
+
+def test_a_replaced_forward_is_never_skipped():
+    module = gf.GatedMLP(8, 16)
+    module.up_proj.forward = torch.zeros_like
+    with pytest.raises(TypeError, match="own forward"):
         module(X.float())

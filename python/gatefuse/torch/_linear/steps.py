@@ -1,6 +1,6 @@
 """A layer's forward and backward passes, on real tensors and outside autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,18 @@ from torch import Tensor
 
 from gatefuse import _fused
 from gatefuse._call import LiveRows
-from gatefuse._spec import HALVES, PAIRS, SWAPPED, Spec
+from gatefuse._spec import Spec
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import calls, halves, matmul
+from gatefuse.torch._linear.gradients import (
+    AFTER_ACTIVATION,
+    Gradients,
+    bias_gradients,
+    further_results,
+    weight_gradients,
+)
 from gatefuse.torch._linear.operands import FP8, INPUT, PREACT, Mode, Operands
-from gatefuse.torch._linear.path import FUSED, Route
-
-Gradients = dict[str, Tensor]
+from gatefuse.torch._linear.path import Route
 
 # Up to this many chunks, weight gradients add up in their own type, as they do over micro-batches.
 # Beyond, the roundings would pile up, so they add up in float32.
@@ -34,12 +39,6 @@ def _combine(operands: Operands, rows: Tensor) -> Tensor:
     return chosen.view(*operands.places.shape, rows.shape[1]).sum(1)
 
 
-def _keeps_own_layout(spec: Spec, operands: Operands, mode: Mode) -> bool:
-    """Transposed weights fit no fused kernel, and PyTorch would copy their interleaved halves."""
-    free = mode.keep == PREACT and mode.path != FUSED and not mode.returns_preact
-    return free and spec.layout in (HALVES, SWAPPED, PAIRS) and operands.w_gate.stride(-1) != 1
-
-
 def _extras(operands: Operands) -> dict[str, Any]:
     return {name: getattr(operands, name) for name in ("row_scale", "row_counts", "row_offsets")}
 
@@ -51,7 +50,7 @@ def _chunks(operands: Operands, mode: Mode) -> list[slice]:
 
 def _project(spec: Spec, operands: Operands, mode: Mode, x: Tensor) -> list[Tensor]:
     """Returns y and what is kept."""
-    if _keeps_own_layout(spec, operands, mode):
+    if mode.own_layout:
         preact = matmul.multiply(x, operands.w_gate.mT, operands.rows, operands.gate_bias)
         return [
             _fused.forward(Quantized, spec, preact, None, None, None, _extras(operands)),
@@ -94,53 +93,6 @@ def _weight_gradient(w: Tensor, dy: Tensor, x: Tensor, rows: LiveRows, wide: boo
     if wide:
         return matmul.wide_product(dy.T, x)
     return matmul.outer(x, dy, rows).mT if w.stride(-1) != 1 else matmul.outer(dy, x, rows)
-
-
-def _join(parts: Sequence[halves.Part], pieces: Sequence[Tensor], axis: int) -> list[Tensor]:
-    """The pieces, as the one or two tensors that the parts were cut from. `axis` is -1 or -2."""
-    if len(parts) == 1 or parts[1].tensor == 1:
-        return list(pieces)
-    shape = list(pieces[0].shape)
-    shape[axis] *= 2
-    whole = pieces[0].new_empty(shape)
-    for part, piece in zip(parts, pieces, strict=True):
-        whole.transpose(axis, -1)[..., part.rows] = piece.transpose(axis, -1)
-    return [whole]
-
-
-def weight_gradients(
-    parts: Sequence[halves.Part], wanted: set[str], gradient_of: Callable[[halves.Part], Tensor]
-) -> Gradients:
-    """Those of w_gate and w_up. A frozen one costs nothing."""
-    gradients = {}
-    for tensor, name in enumerate(("w_gate", "w_up")):
-        own = [part for part in parts if part.tensor == tensor]
-        if name in wanted:
-            (gradients[name],) = _join(own, [gradient_of(part) for part in own], -2)
-    return gradients
-
-
-def further_results(operands: Operands, wanted: set[str]) -> list[Any]:
-    """What the activation's backward pass should also give."""
-    biases = [getattr(operands, name) for name in ("gate_bias", "up_bias") if name in wanted]
-    per_expert = any(bias.ndim == 2 for bias in biases)
-    also = ["expert_dbias" if per_expert else "dbias"] * bool(biases)
-    return also + ["drow_scale"] * ("row_scale" in wanted) + ["y"] * ("w_down" in wanted)
-
-
-def bias_gradients(
-    operands: Operands, parts: Sequence[halves.Part], sums: Tensor | None
-) -> Gradients:
-    if sums is None:
-        return {}
-    joined = _join(parts, [sums[..., part.columns] for part in parts], -1)
-    return {
-        name: gradient if gradient.ndim == bias.ndim else gradient.sum(0)
-        for name, bias, gradient in zip(
-            ("gate_bias", "up_bias"), operands[3:5], joined, strict=False
-        )
-        if bias is not None
-    }
 
 
 def _backward_route(route: Route) -> Route:
@@ -198,11 +150,16 @@ def _gradients(
 ) -> Gradients:
     """Each tensor of tokens x width is let go as soon as it can be."""
     rows, weights = operands.rows, (operands.w_gate, operands.w_up)
-    own_layout = _keeps_own_layout(spec, operands, mode)
-    parts = halves.WHOLE if own_layout else halves.parts(spec, halves.width_of(spec, weights[0]))
+    parts = (
+        halves.WHOLE if mode.own_layout else halves.parts(spec, halves.width_of(spec, weights[0]))
+    )
+    saved_spec = spec if mode.own_layout else halves.preact_spec(spec)
     dy = _gather(operands, dy)
+    if operands.w_down is not None and wanted <= AFTER_ACTIVATION:
+        hidden = _fused.forward(Quantized, saved_spec, preact, None, None, None, _extras(operands))
+        return {"w_down": _weight_gradient(operands.w_down, dy, hidden, rows, wide)}
     found = _through_activation(
-        spec if own_layout else halves.preact_spec(spec),
+        saved_spec,
         operands,
         mode,
         dy,
@@ -270,7 +227,9 @@ def backward(
     overwrite: bool,
 ) -> Gradients:
     """`overwrite` allows it to write over what was kept."""
-    if mode.keep == INPUT:
+    if wanted == {"down_bias"}:
+        gradients = {}
+    elif mode.keep == INPUT:
         gradients = _chunked_gradients(spec, operands, mode, dy, wanted)
     elif mode.keep == FP8:
         preact = Quantized(kept[0], kept[1], calls.PREACT_QUANT).dequantize(dy.dtype)
