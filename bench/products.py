@@ -20,8 +20,8 @@ from tests.cases import MODEL_ACTIVATIONS
 
 # Tokens, depth and width.
 SHAPES = [(8192, 4096, 14336), (16384, 2048, 8192), (32768, 1024, 3072)]
-# Depth and width of SmolLM2-135M, Qwen3-0.6B, Qwen2.5-0.5B, Llama 3.2 1B, Llama 3 8B, Qwen2.5-7B and
-# Llama 3 70B.
+# Depth and width of SmolLM2-135M, Qwen3-0.6B, Qwen2.5-0.5B, Llama 3.2 1B, Llama 3 8B, Qwen2.5-7B
+# and Llama 3 70B.
 MODELS = [
     (576, 1536),
     (1024, 3072),

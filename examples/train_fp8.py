@@ -1,7 +1,7 @@
-"""Trains one small language model three ways from one seed, and plots the losses (needs matplotlib).
+"""Trains one small language model three ways from one seed, and plots the losses with matplotlib.
 
-The text is the source of Python's own standard library, byte by byte. On a GPU this takes about half
-a minute; on a CPU the model is tiny.
+The text is the source of Python's own standard library, byte by byte. On a GPU this takes about a
+minute; on a CPU the model is tiny.
 """
 
 import argparse

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-mapfile -t sources < <(find bindings examples include src tests -type f -regextype egrep \
+mapfile -t sources < <(find bindings examples include src tests tools -type f -regextype egrep \
   -regex '.*\.(c|h|cpp|hpp|cu|cuh|inc)')
 if [[ ${1:-} == --fix ]]; then
   clang-format -i "${sources[@]}"
@@ -21,7 +21,7 @@ tidy() {
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-unknown-warning-option "$@" \
     2> >(grep -v 'warnings\? generated' >&2)
 }
-units -v '^bindings/|^examples/cutlass/|^tests/cpp/.*\.cu$' | tidy -p build/sanitized
+units -v '^bindings/|^examples/cutlass/|^src/cuda/sm90/|^tests/cpp/.*\.cu$' | tidy -p build/sanitized
 # GPU-only tests are host code but for a few lines, so the toolkit's headers read them as C++.
 if nvcc=$(command -v nvcc); then
   for unit in $(units '^tests/cpp/.*\.cu$'); do
@@ -29,6 +29,10 @@ if nvcc=$(command -v nvcc); then
       -isystem "$(dirname "$nvcc")/../include" -include device_launch_parameters.h \
       '-D__nanosleep(ns)=(void)(ns)'
   done
+  # The emulator has no Hopper kernels. Without their PTX, checks of values and branches misfire.
+  units '^src/cuda/sm90/' | xargs -P "$(nproc)" -I{} clang-tidy --quiet {} \
+    --checks='-clang-analyzer-*,-misc-unused-parameters,-bugprone-branch-clone' -- -x c++ -std=c++20 -w -Iinclude -Isrc \
+    -DGF_NO_UNROLL -isystem "$(dirname "$nvcc")/../include" -include tools/device_declarations.hpp
   # gemms.cu is left out: CUTLASS's kernels do not parse as C++, nor CUDA 13 as clang 14's CUDA.
   cutlass=$(tools/test_cutlass.sh --headers)
   clang-tidy --quiet examples/cutlass/main.cu -- -x c++ -std=c++20 -Iinclude -DGF_NO_UNROLL \

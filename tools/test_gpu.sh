@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 source_hash() {
-  find src/cuda src/core/*.hpp include/gatefuse/math -type f | LC_ALL=C sort | xargs cat | sha256sum | cut -c1-16
+  find src/cuda src/core/*.hpp src/core/linear include/gatefuse/math -type f | LC_ALL=C sort | xargs cat | sha256sum | cut -c1-16
 }
 if [[ $1 == --hash ]]; then
   source_hash
@@ -23,18 +23,25 @@ OMP_NUM_THREADS=2 python -m pytest -q -n "$(($(nproc) * 3 / 4 + 1))" --tb=short 
 # Without PyTorch's cache each tensor is an allocation of its own, whose edges the tools know.
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    python -m pytest -q --devices=cuda -k "$2" tests/kernels --tb=line |
+    python -m pytest -q --devices=cuda -p no:benchmark -k "$2" "tests/$3" --tb=line |
     awk '/^=====/ && shown++ < 20 || /ERROR SUMMARY|passed|failed/'  | sed "s/^/$1: /"
 }
 checks=(
-  "memcheck|any_geometry or every_path and silu and not step and not clamped or known_faults or mixture"
-  "memcheck|any_combination or clamped and test_quantize or empty_and_tiny or of_nothing"
-  "memcheck|training_case or token_rows or test_experts or long_rows"
-  "racecheck|training_case and expert and 128 or token_rows or test_every_recipe and bfloat16 and not e5m2 and not with_every"
-  "racecheck|variation and halves and 256"
-  "initcheck|of_nothing or training_case and 160"
+  "memcheck|kernels|any_geometry or every_path and silu and not step and not clamped or known_faults or mixture"
+  "memcheck|kernels|any_combination or clamped and test_quantize or empty_and_tiny or of_nothing"
+  "memcheck|kernels|training_case or token_rows or test_experts or long_rows"
+  "racecheck|kernels|training_case and expert and 128 or token_rows or test_every_recipe and bfloat16 and not e5m2 and not with_every"
+  "racecheck|kernels|variation and halves and 256"
+  "initcheck|kernels|of_nothing or training_case and 160"
+  "memcheck|products|not unfused and (every_edge and not 2400 or test_decoding or sums_row_scales or weights_alone)"
+  "memcheck|products|not unfused and (test_experts and (bad or uneven) or packed_weights or with_sums or quantized_results and block)"
+  "racecheck|products|not unfused and (every_edge and 257 or test_decoding or every_pair and 130 and block-block)"
+  "initcheck|products|not unfused and (sums_row_scales and 700 or test_experts and test_backward and bad)"
 )
-for check in "${checks[@]}"; do sanitize "${check%%|*}" "${check#*|}" & done
+for check in "${checks[@]}"; do
+  IFS='|' read -r tool folder selection <<<"$check"
+  sanitize "$tool" "$selection" "$folder" &
+done
 for _ in "${checks[@]}"; do wait -n; done
 
 printf 'sources: %s\ncard: %s\n' "$(source_hash)" "$card" >"$2"

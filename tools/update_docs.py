@@ -69,6 +69,8 @@ SUMMARIES: dict[str, Callable[[list[report.Row]], str]] = {
     "quant": lambda rows: ranges(
         rows, ["work", "recipe"], "shape", report.share_of_copy, report.speedup
     ),
+    "linear-activations": lambda rows: ranges(rows, ["work"], "shape", report.speedup),
+    "linear-sweep": lambda rows: ranges(rows, ["tokens"], "work", report.speedup),
     "cpu": lambda rows: ranges(rows, ["work", "act"], "dtype", report.speedup),
     "cpu-quant": lambda rows: ranges(rows, ["recipe"], "work", report.speedup),
 }

@@ -1,5 +1,6 @@
 """What can be told of the CUDA kernels without a GPU."""
 
+import functools
 import re
 import shutil
 import site
@@ -14,6 +15,7 @@ from processes import ROOT
 LIBRARY = Path(gatefuse._native.__file__).with_name("libgatefuse_cuda.so")
 
 
+@functools.cache
 def cuobjdump(option):
     if not LIBRARY.exists():
         pytest.skip("built without nvcc")
@@ -34,6 +36,18 @@ def test_the_fast_kernels_move_16_bytes_at_a_time():
     assert len(wide) >= 6
     for kernel in wide:
         assert set(re.findall(r"\b(?:LDG|STG)\S*", kernel)) == {"LDG.E.128", "STG.E.128"}
+
+
+def test_the_hopper_products_use_its_tensor_cores_and_copy_engine():
+    kernels = [
+        k for k in cuobjdump("-sass").split("Function : ") if re.match(r".*linear_kernel<", k)
+    ]
+    assert len(kernels) == 32
+    for kernel in kernels:
+        assert "UTMALDG.3D.MULTICAST" in kernel
+        # The compiler may give up on overlapping them, and then waits after each one.
+        multiplies = re.findall(r"[HQ]GMMA.*", kernel)
+        assert 0 < 4 * sum("gsb0" in each for each in multiplies) <= len(multiplies)
 
 
 def test_these_kernels_have_passed_on_a_gpu():

@@ -17,8 +17,6 @@ from gatefuse.torch._linear.path import PathChoice, route_of
 
 Save = Literal["preact", "fp8", "input"]
 
-_CHUNK_TOKENS = 2048
-
 
 def mlp_mode(save: Save, chunk_tokens: int | None, fp8: bool, path: PathChoice) -> Mode:
     if not isinstance(save, str) or save not in SAVES:
@@ -31,9 +29,7 @@ def mlp_mode(save: Save, chunk_tokens: int | None, fp8: bool, path: PathChoice) 
         raise ValueError(
             "save is 'input', but fp8=True always keeps gate and up, as FP8. Leave save out."
         )
-    return Mode(
-        FP8 if fp8 else SAVES[save], *route_of(path), chunk_tokens or _CHUNK_TOKENS, int(bool(fp8))
-    )
+    return Mode(FP8 if fp8 else SAVES[save], *route_of(path), chunk_tokens or 0, int(bool(fp8)))
 
 
 def mlp(
@@ -79,7 +75,7 @@ def gated_mlp(
 
     Args:
         save: What is kept for the backward pass: gate and up ("preact"), the same as FP8 ("fp8"),
-            or nothing ("input"), which computes them again, `chunk_tokens` (2048) at a time.
+            or nothing ("input"), which computes them again, `chunk_tokens` at a time.
         fp8: Quantize the operands of all six products, and keep gate and up as FP8.
     """
     spec = checks.gated_weights(act, layout, w_up is not None)

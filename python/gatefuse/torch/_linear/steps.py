@@ -25,6 +25,9 @@ from gatefuse.torch._linear.path import Route
 # Beyond, the roundings would pile up, so they add up in float32.
 _FEW_CHUNKS = 4
 
+_CHUNK_TOKENS = 2048
+_WIDE = 16384
+
 
 def _gather(operands: Operands, tokens: Tensor) -> Tensor:
     return tokens if operands.order is None else tokens.index_select(0, operands.order)
@@ -44,7 +47,10 @@ def _extras(operands: Operands) -> dict[str, Any]:
 
 
 def _chunks(operands: Operands, mode: Mode) -> list[slice]:
-    tokens, step = operands.x.shape[:-1].numel(), mode.chunk_tokens
+    """On a GPU, a narrow layer needs more tokens for its kernels to outlast their launches."""
+    tokens, step = operands.x.shape[:-1].numel(), mode.chunk_tokens or _CHUNK_TOKENS
+    if operands.x.is_cuda and operands.w_down is not None and not mode.chunk_tokens:
+        step *= min(max(_WIDE // max(operands.w_down.shape[-1], 1), 1), 4)
     return [slice(first, first + step) for first in range(0, max(tokens, 1), step)]
 
 
@@ -158,15 +164,7 @@ def _gradients(
     if operands.w_down is not None and wanted <= AFTER_ACTIVATION:
         hidden = _fused.forward(Quantized, saved_spec, preact, None, None, None, _extras(operands))
         return {"w_down": _weight_gradient(operands.w_down, dy, hidden, rows, wide)}
-    found = _through_activation(
-        saved_spec,
-        operands,
-        mode,
-        dy,
-        preact,
-        wanted,
-        overwrite,
-    )
+    found = _through_activation(saved_spec, operands, mode, dy, preact, wanted, overwrite)
     gradients = bias_gradients(operands, parts, found.get("dbias"))
     if "row_scale" in wanted:
         gradients["row_scale"] = found["drow_scale"]
