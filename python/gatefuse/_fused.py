@@ -59,6 +59,13 @@ def check_also(also: Any) -> None:
     raise ValueError(f"also is {also!r}; it must be a list of distinct results, such as ['dbias'].")
 
 
+def require_quantized(kind: type[Quantized[Any]], x: Any) -> None:
+    if not isinstance(x, kind):
+        raise TypeError(
+            f"x is a {type(x).__name__}; it must be a Quantized. Wrap it with its scales in one."
+        )
+
+
 def split_bias(bias: Any, has_up: bool) -> tuple[Any, Any]:
     if not has_up and isinstance(bias, (tuple, list)):
         raise TypeError("there is one input tensor, so bias must be one too, in the same layout.")

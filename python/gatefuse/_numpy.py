@@ -129,6 +129,7 @@ def quantize(
 
 def dequantize(x: Quantized, dtype: DTypeLike = np.float32) -> Array:
     """The same as `x.dequantize(dtype)`."""
+    _fused.require_quantized(Quantized, x)
     return x.dequantize(dtype)
 
 

@@ -145,7 +145,7 @@ TEST_P(Decoding, IsExactOnIntegers) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Edges, Decoding,
-                         testing::Values(std::tuple(1, 8, 1, false), std::tuple(9, 1160, 19, false),
+                         testing::Values(std::tuple(1, 8, 1, false), std::tuple(9, 2120, 11, false),
                                          std::tuple(33, 72, 35, false),
                                          std::tuple(3, 2192, 17, true),
                                          std::tuple(20, 16, 8, true)));

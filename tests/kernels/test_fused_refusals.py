@@ -187,6 +187,7 @@ def test_messages_name_the_way_out(device):
         "quant is 'tensor'": lambda: api.update_scale(row[:1], row[1:2], row[2:], "tensor"),
         "quant is 'block'": lambda: api.Quantized(q.data, q.scale, "block"),
         "data is a": lambda: api.Quantized(None, q.scale, q.quant),
+        "must be a Quantized": lambda: api.dequantize(q.data),
         "scale is a": lambda: api.Quantized(q.data, 0.5, q.quant),
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):

@@ -56,6 +56,24 @@ def test_the_very_first_call_can_be_captured():
     assert [float(value) for value in printed.split()] == pytest.approx([2.1931757] * 2, rel=4e-6)
 
 
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_a_first_product_can_be_captured(tokens):
+    if tokens > 64 and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the tiles need Hopper")
+    printed = run_code(f"""
+        import torch, gatefuse.torch as gf
+        x = torch.ones({tokens}, 64, dtype=torch.float16, device="cuda")
+        w_gate, w_up = (x.new_full((256, 64), value / 64) for value in (1, 2))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = gf.gated_linear(x, w_gate, w_up, act="silu", path="fused")
+        w_up.fill_(3 / 64)
+        graph.replay()
+        print(y.min().item(), y.max().item())
+    """)
+    assert [float(value) for value in printed.split()] == pytest.approx([2.1931757] * 2, rel=2**-11)
+
+
 def test_a_training_step_in_a_graph():
     def function(x):
         return gf.glu(x * 1, act="silu")

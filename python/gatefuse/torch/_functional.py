@@ -156,6 +156,7 @@ def quantize(
 
 def dequantize(x: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     """The same as `x.dequantize(dtype)`."""
+    _fused.require_quantized(Quantized, x)
     return x.dequantize(dtype)
 
 

@@ -20,8 +20,7 @@
 namespace gatefuse::cuda {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kMostWarps = 8;
 constexpr int kLineBytes = 128;
 constexpr int kGroups = 2;  // of 4 rows in each half
 
@@ -61,7 +60,7 @@ class WarpSums {
   GF_DEVICE void multiply() {
     GF_NO_UNROLLING
     for (uint32_t first = threadIdx.x / kWarpSize * kLines * kLineBytes; first < row_bytes();
-         first += kWarps * kLines * kLineBytes) {
+         first += blockDim.x / kWarpSize * kLines * kLineBytes) {
       Weights weights = {};
       float factors[kGroups][2];
       GF_UNROLL
@@ -174,9 +173,9 @@ GF_DEVICE void store_activated(const LinearProblem& problem, uint32_t token, uin
 
 // With more blocks than these, a thread has too few registers to keep all its loads in flight.
 template <Dtype kDtype, bool kFp8, int kTiles>
-__global__ void __launch_bounds__(kThreads, kTiles <= 2 ? 2 : 1)
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, kTiles <= 2 ? 2 : 1)
     decode_kernel(const __grid_constant__ LinearProblem problem) {
-  __shared__ float parts[kWarps][kTiles * 8][2][8];  // [warp, token, half, row]
+  __shared__ float parts[kMostWarps][kTiles * 8][2][8];  // [warp, token, half, row]
   WarpSums<kDtype, kFp8, kTiles> warp(problem);
   take_turn();
   warp.multiply();
@@ -184,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, kTiles <= 2 ? 2 : 1)
   __syncthreads();
 
   const uint32_t features = problem.gated ? 8 : 16;
-  for (uint32_t index = threadIdx.x; index < problem.tokens * features; index += kThreads) {
+  for (uint32_t index = threadIdx.x; index < problem.tokens * features; index += blockDim.x) {
     const uint32_t token = problem.gated ? index / 8 : index / 16;
     const int first_half = problem.gated ? 0 : index / 8 % 2;
     const uint32_t feature = feature_of(problem, first_half, index % 8);
@@ -192,7 +191,8 @@ __global__ void __launch_bounds__(kThreads, kTiles <= 2 ? 2 : 1)
     const auto total = [&](int half) {
       float sum = 0;
       GF_UNROLL
-      for (const auto& part : parts) sum += part[token][half][index % 8];
+      for (uint32_t each = 0; each < kMostWarps; ++each)
+        sum += each * kWarpSize < blockDim.x ? parts[each][token][half][index % 8] : 0;
       return sum;
     };
     const float gate = settle<kDtype>(problem, kGateHalf, token, feature, total(first_half));
@@ -204,9 +204,11 @@ __global__ void __launch_bounds__(kThreads, kTiles <= 2 ? 2 : 1)
 
 template <Dtype kDtype, bool kFp8>
 cudaError_t launch_decode(const LinearProblem& problem, const Queue& queue) {
+  // Short rows are over so soon that more, smaller blocks hide each other's ends better.
+  const int warps = problem.depth * (kFp8 ? 1 : 2) <= 4096 ? kMostWarps / 2 : kMostWarps;
   return launch(
       problem.tokens <= 16 ? decode_kernel<kDtype, kFp8, 2> : decode_kernel<kDtype, kFp8, 8>,
-      problem, dim3(ceil_div(problem.width, problem.gated ? 8U : 16U)), kThreads, queue);
+      problem, dim3(ceil_div(problem.width, problem.gated ? 8U : 16U)), warps * kWarpSize, queue);
 }
 
 }  // namespace
