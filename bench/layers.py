@@ -50,7 +50,7 @@ def compare(
             error = torch.dist(got, each) / each.norm()
             assert error < (0.1 if "fp8" in name else 0.02), f"{name} differs by {error:.1%}"
     del wanted, got, each
-    repeats = max(round(50000 / microseconds), 2)
+    repeats = max(round(200000 / microseconds), 2)
     steps = {
         name: functools.partial(_step, forward, inputs, dy) for name, forward in contenders.items()
     }

@@ -103,7 +103,7 @@ def against_cublas() -> Iterator[Row]:
         contenders = {"gatefuse": FUSED[work](), "unfused": UNFUSED[work]}
         peers.check_agreement(contenders, sets[0])
         yield row(
-            measure({**contenders, FLOOR: ALONE[work]}, sets, guess(*shape), 50),
+            measure({**contenders, FLOOR: ALONE[work]}, sets, guess(*shape), 100),
             work=work,
             shape=shape,
         )
@@ -112,7 +112,7 @@ def against_cublas() -> Iterator[Row]:
 def activations() -> Iterator[Row]:
     for work, shape in itertools.product(FUSED, SHAPES):
         contenders = {act.name: FUSED[work](act) for act in MODEL_ACTIVATIONS}
-        times = measure(contenders, uncached(*shape), guess(*shape), 10)
+        times = measure(contenders, uncached(*shape), guess(*shape), 25)
         for name, time in times.items():
             yield row({"gatefuse": time, "SwiGLU": times["silu"]}, work=work, shape=shape, act=name)
 

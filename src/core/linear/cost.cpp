@@ -75,7 +75,8 @@ bool beats_unfused(const LinearProblem& problem, const Card& card) {
   // Unfused, these take more passes than the model counts, or wait for the device.
   if (problem.experts || !is_plain(problem.weights[0].dtype)) return true;
   // The margins cover the model's error, so that the choice is hardly ever the slower one.
-  return fused_time(problem, card) < (problem.backward() ? 0.88 : 0.96) * unfused_time(problem);
+  const double time = fused_time(problem, card);
+  return (problem.backward() ? (time + 2) / 0.88 : time / 0.96) < unfused_time(problem);
 }
 
 }  // namespace gatefuse

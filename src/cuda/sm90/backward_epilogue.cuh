@@ -75,12 +75,19 @@ class BackwardEpilogue {
       pieces[piece][i % kPieceSums] =
           sums[piece % T::kBlocks][piece / T::kBlocks * kPieceSums + i % kPieceSums];
     }
-    GF_NO_UNROLLING
-    for (uint32_t piece = 0;;) {
+    const auto run_from = [&](float(&place)[kPieceSums], uint32_t piece) {
       ptx::load_shared_vector(note, words);
-      run_piece(pieces[0], piece, job, {{0, words[0], words[1]}, words[2], words[3]}, worker);
+      run_piece(place, piece, job, {{0, words[0], words[1]}, words[2], words[3]}, worker);
+    };
+    // The widest tile leaves too few registers to work on several values at once. Its first piece
+    // gets code of its own, so that the loop over the others can use that piece's registers.
+    constexpr int kFirst = kPieces > 4 ? 1 : 0;
+    if constexpr (kFirst > 0) run_from(pieces[0], 0);
+    GF_NO_UNROLLING
+    for (uint32_t piece = kFirst;;) {
+      run_from(pieces[kFirst], piece);
       if (++piece == kPieces) break;
-      fetch_piece<1>(pieces, piece, pieces[0]);
+      fetch_piece<kFirst + 1>(pieces, piece, pieces[kFirst]);
     }
   }
 
