@@ -77,6 +77,7 @@ TEST_F(LinearAbi, BackwardNamesWhatIsWrong) {
   backward = true;
   w = w_down.get();
   expect_failure(forward(), GF_UNSUPPORTED, "on the CPU");
+  EXPECT_THROW(gf::linear_backward(x, w_down, packed, nullptr, dx, nullptr, options), gf::Error);
   expect_refused(w, w_packed.get(), "[depth, width]");
   expect_refused(dup, &dx, "dup without up");
   expect_refused(dx.data, narrow.get(), "it must be [4, 16]");

@@ -14,6 +14,7 @@ struct RowRange {
 };
 
 GF_DEVICE uint32_t add(uint32_t a, uint32_t b) { return a + b; }
+GF_DEVICE uint32_t maximum(uint32_t a, uint32_t b) { return larger(a, b); }
 
 // A warp calls visit(expert, rows) for 32 experts at a time. Those past the last have no rows.
 template <class Visitor>
@@ -30,7 +31,7 @@ GF_DEVICE void for_each_expert(const LinearProblem& problem, Visitor visit) {
       visit(expert, RowRange{expert * experts.capacity, real ? experts.live_rows(expert) : 0});
       continue;
     }
-    const uint32_t end = scan(larger(real ? offset(expert + 1) : 0, rows_before), larger);
+    const uint32_t end = scan(larger(real ? offset(expert + 1) : 0, rows_before), maximum);
     const uint32_t neighbour = __shfl_up_sync(kAllLanes, end, 1);
     const uint32_t first = lane_id() == 0 ? rows_before : neighbour;
     visit(expert, RowRange{first, end - first});
