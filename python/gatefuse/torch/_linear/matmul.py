@@ -86,6 +86,8 @@ def multiply(
     """x w + bias, where w is [depth, width] for each expert. Dead rows get any value."""
     shape = *x.shape[:-1], w.shape[-1]
     if rows.counts is not None:
+        if x.is_cpu:  # with AMX, PyTorch's product lets a NaN spoil the row before it
+            x = x.where(is_live(rows, x), 0)
         if bias is None:
             y = torch.bmm(x, w)
         elif bias.dtype == x.dtype:
