@@ -34,12 +34,14 @@ from gatefuse.torch._linear.mlp import gated_mlp
 from gatefuse.torch._linear.modules import GatedMLP, LayerNormMLP
 from gatefuse.torch._linear.moe import moe_mlp
 from gatefuse.torch._linear.path import Path
+from gatefuse.torch._patch.api import PatchReport, patch, unpatch
 from gatefuse.torch._tensors import get_num_threads
 
 __all__ = [
     "Activation",
     "GatedMLP",
     "LayerNormMLP",
+    "PatchReport",
     "Path",
     "Quant",
     "Quantized",
@@ -57,9 +59,11 @@ __all__ = [
     "linear_dact",
     "linear_dglu",
     "moe_mlp",
+    "patch",
     "quantize",
     "set_num_threads",
     "set_pdl",
+    "unpatch",
     "update_scale",
     "which_path",
 ]

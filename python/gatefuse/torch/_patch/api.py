@@ -1,0 +1,120 @@
+"""patch and unpatch. A patched module gets a subclass of its own class, with another forward.
+
+A forward set on the instance would stay bound to the original in the copies of DataParallel.
+"""
+
+import functools
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from gatefuse.torch._linear.mlp import Save, mlp_mode
+from gatefuse.torch._linear.modules import GatedMLP
+from gatefuse.torch._patch.forms import FORMS, Choice, Form, is_watched
+from gatefuse.torch._patch.probe import Mismatch, identify
+
+
+@dataclass
+class PatchReport:
+    """By the modules' names: what each now runs, or why it was left alone. It prints as a list."""
+
+    patched: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = []
+        for verb, entries in (("patched", self.patched), ("skipped", self.skipped)):
+            for text in dict.fromkeys(entries.values()):
+                first, *others = (name for name in entries if entries[name] == text)
+                more = f" and {len(others)} more" if others else ""
+                lines.append(f"{verb} {first or 'the model'}{more}: {text}")
+        return "\n".join(lines) or "found no gated MLP"
+
+
+class _Plan(NamedTuple):
+    form: Form
+    choice: Choice
+    save: Save
+    # The children that it skips, such as the activation. While one is hooked or replaced, the
+    # module's own forward runs.
+    bypassed: tuple[tuple[str, nn.Module], ...]
+
+    def holds(self, module: nn.Module) -> bool:
+        return all(
+            getattr(module, name) is child and not is_watched(child)
+            for name, child in self.bypassed
+        )
+
+
+def _new(original: Any) -> nn.Module:
+    kind = _subclass_of(original)
+    return kind.__new__(kind)
+
+
+@functools.cache
+def _subclass_of(original: type[nn.Module]) -> type[nn.Module]:
+    def forward(self: Any, *inputs: Any, **keywords: Any) -> Any:
+        plan = self._gatefuse_plan
+        if (
+            plan is not None
+            and not keywords
+            and plan.holds(self)
+            and plan.form.takes(self, *inputs)
+        ):
+            return plan.form.run(self, plan.choice, plan.save, *inputs)
+        return original.forward(self, *inputs, **keywords)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return _new, (original,), self.__getstate__()
+
+    members = dict(
+        forward=forward,
+        __reduce_ex__=reduce,
+        __module__=original.__module__,
+        _gatefuse_plan=None,
+    )
+    return type(original.__name__, (original,), members)  # libraries go by the name
+
+
+def _require_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
+
+
+def patch(model: nn.Module, *, save: Save = "preact") -> PatchReport:
+    """Runs the model's gated MLPs and experts on gatefuse, in place. `unpatch` undoes it.
+
+    Only a module that has passed a probe is changed, and its parameters never are. `save` is that
+    of `gated_mlp`. It warns if nothing was patched.
+    """
+    mlp_mode(save, None, False, "auto")
+    unpatch(model)
+    report = PatchReport()
+    for name, module in model.named_modules():
+        form = next((each for each in FORMS if each.fits(module)), None)
+        if form is None or isinstance(module, GatedMLP):
+            continue
+        try:
+            choice = identify(module, form)
+        except Mismatch as reason:
+            report.skipped[name] = str(reason)
+            continue
+        bypassed = tuple(each for each in module.named_children() if each[0] not in form.parts())
+        original: Any = type(module)
+        module.__class__ = _subclass_of(original)
+        vars(module)["_gatefuse_plan"] = _Plan(form, choice, save, bypassed)
+        report.patched[name] = f"{choice.act.name} in {form.describe(module, save)}"
+    if not report.patched:
+        warnings.warn(f"gatefuse patched nothing: {report}", stacklevel=2)
+    return report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Gives every patched module its own forward back."""
+    _require_model(model)
+    for module in model.modules():
+        # Where another library has subclassed ours since, it stays, and only passes calls on.
+        if vars(module).pop("_gatefuse_plan", None) and "_gatefuse_plan" in vars(type(module)):
+            module.__class__ = type(module).__bases__[0]

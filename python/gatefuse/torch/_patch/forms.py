@@ -1,0 +1,184 @@
+"""The structures that MLP modules have, and how each runs on gatefuse."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+from torch.utils.checkpoint import checkpoint
+
+from gatefuse._activation import Activation
+from gatefuse._spec import Layout
+from gatefuse.torch._functional import glu
+from gatefuse.torch._linear.mlp import Save, gated_mlp
+from gatefuse.torch._linear.moe import moe_mlp
+
+_DTYPES = torch.float32, torch.float16, torch.bfloat16
+_EXPERT_PARAMETERS = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
+
+
+class Choice(NamedTuple):
+    """What a probe has to find out about a module."""
+
+    act: Activation
+    layout: Layout | None
+    transposed: bool = False
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook would notice if this module's own call were skipped."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+    )
+
+
+def _is_plain_weight(weight: Any) -> bool:
+    return type(weight) in (nn.Parameter, Tensor) and weight.dtype in _DTYPES
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    return (
+        type(layer) is nn.Linear
+        and "forward" not in layer.__dict__
+        and _is_plain_weight(layer.weight)
+        and not is_watched(layer)
+    )
+
+
+class Dense(NamedTuple):
+    """The names of a module's parts. Without `up`, `gate` makes both."""
+
+    gate: str
+    up: str | None
+    down: str
+    dropout: str | None = None
+
+    def projections(self) -> list[str]:
+        return [name for name in (self.gate, self.up, self.down) if name is not None]
+
+    def parts(self) -> list[str]:
+        return [name for name in self if name is not None]
+
+    def fits(self, module: nn.Module) -> bool:
+        return all(module._modules.get(name) is not None for name in self.parts())
+
+    def arrangements(self) -> Iterator[tuple[Layout | None, bool]]:
+        layouts: list[Layout | None] = [None] if self.up else ["halves", "swapped", "pairs"]
+        return ((layout, False) for layout in layouts)
+
+    def takes(self, module: nn.Module, *inputs: Tensor) -> bool:
+        return len(inputs) == 1 and inputs[0].dtype in _DTYPES
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        """To fusing the products, as things stand now."""
+        layers = [getattr(module, name) for name in self.projections()]
+        if not all(_is_plain(layer) for layer in layers):
+            return "a projection is wrapped or has hooks"
+        if layers[0].weight.dtype != layers[-1].weight.dtype:
+            return "the projections differ in dtype"
+        if self.dropout is not None:
+            dropout = getattr(module, self.dropout)
+            idle = type(dropout) is nn.Dropout and (dropout.p == 0 or not dropout.training)
+            if not idle or is_watched(dropout):
+                return "dropout lies between the products"
+        return None
+
+    def describe(self, module: nn.Module, save: Save) -> str:
+        obstacle = self.obstacle(module)
+        return f"glu, since {obstacle}" if obstacle else f"gated_mlp, save={save!r}"
+
+    def run(self, module: nn.Module, choice: Choice, save: Save, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        gate, down = getattr(module, self.gate), getattr(module, self.down)
+        up = None if self.up is None else getattr(module, self.up)
+        obstacle = self.obstacle(module)
+        if obstacle is None:
+            return gated_mlp(
+                x,
+                gate.weight,
+                None if up is None else up.weight,
+                down.weight,
+                act=choice.act,
+                layout=choice.layout,
+                bias=gate.bias if up is None else (gate.bias, up.bias),
+                down_bias=down.bias,
+                save=save,
+            )
+
+        def in_steps(x: Tensor) -> Tensor:
+            hidden = glu(
+                gate(x), None if up is None else up(x), act=choice.act, layout=choice.layout
+            )
+            if self.dropout is not None:
+                hidden = getattr(module, self.dropout)(hidden)
+            weight = getattr(down, "weight", None)
+            # T5 keeps this layer in float32.
+            wider = isinstance(weight, Tensor) and weight.dtype == torch.float32
+            y: Tensor = down(
+                hidden.float() if wider and not torch.is_autocast_enabled(x.device.type) else hidden
+            )
+            return y
+
+        if save == "preact" or not torch.is_grad_enabled():
+            return in_steps(x)
+        if save == "input":
+            y: Tensor = checkpoint(in_steps, x, use_reentrant=False)
+            return y
+        warnings.warn(f"save='fp8' keeps full precision here, since {obstacle}.", stacklevel=2)
+        return in_steps(x)
+
+
+class Experts(NamedTuple):
+    """Weights stacked in two parameters, called with the router's indices and weights."""
+
+    def parts(self) -> list[str]:
+        return list(_EXPERT_PARAMETERS)
+
+    def fits(self, module: nn.Module) -> bool:
+        weights = [getattr(module, name, None) for name in _EXPERT_PARAMETERS[:2]]
+        return all(isinstance(weight, Tensor) and weight.ndim == 3 for weight in weights)
+
+    def arrangements(self) -> Iterator[tuple[Layout | None, bool]]:
+        layouts: list[Layout] = ["halves", "swapped", "pairs"]
+        return ((layout, transposed) for transposed in (False, True) for layout in layouts)
+
+    def takes(self, module: nn.Module, *inputs: Tensor) -> bool:
+        weights = module.gate_up_proj, module.down_proj
+        return len(inputs) == 3 and all(_is_plain_weight(weight) for weight in weights)
+
+    def describe(self, module: nn.Module, save: Save) -> str:
+        return "moe_mlp" if save == "preact" else "moe_mlp, which always has save='preact'"
+
+    def run(self, module: Any, choice: Choice, save: Save, *inputs: Tensor) -> Tensor:
+        x, index, weights = inputs
+        y = moe_mlp(
+            x,
+            module.gate_up_proj,
+            module.down_proj,
+            index,
+            weights,
+            act=choice.act,
+            layout=choice.layout,
+            transposed=choice.transposed,
+            bias=getattr(module, "gate_up_proj_bias", None),
+            down_bias=getattr(module, "down_proj_bias", None),
+        )
+        return y.to(x.dtype)  # as the module does, under autocast too
+
+
+Form = Dense | Experts
+
+FORMS: list[Form] = [
+    Dense("gate_proj", "up_proj", "down_proj"),
+    Dense("gate_up_proj", None, "down_proj"),
+    Dense("wi_0", "wi_1", "wo", "dropout"),
+    Dense("Wi", None, "Wo", "drop"),
+    Experts(),
+]

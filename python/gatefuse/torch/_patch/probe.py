@@ -1,0 +1,137 @@
+"""Finds out what a module computes, by running its own forward on a small stand-in.
+
+The stand-in has random float32 weights on the CPU. So the real ones may be huge, quantized or not
+yet loaded, the gates can reach any clamp, and erf GELU can be told from tanh GELU.
+"""
+
+import copy
+import itertools
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gatefuse._activation import DEFINITIONS, Activation
+from gatefuse.torch._patch.forms import Choice, Dense, Form
+
+_DEPTH = 8
+_WIDTH = 16
+_SIZES = torch.tensor([0.1, 1, 1, 3, 10, 100, 1000], device="cpu")  # of the tokens
+_TOLERANCE = 3e-5  # of a token's largest result
+
+
+class Mismatch(Exception):
+    """The module is left alone, for this reason."""
+
+
+def _activations(module: nn.Module) -> Iterator[Activation]:
+    """A parameter comes from the attribute of its name. gpt-oss never names its offset of 1."""
+    for definition in DEFINITIONS.values():
+        choices = []
+        for parameter in definition.parameters:
+            names = parameter.name, f"swiglu_{parameter.name}"
+            values: list[Any] = [getattr(module, name, None) for name in names]
+            values += [] if parameter.default is None else [parameter.default, 1.0]
+            numbers = [value for value in values if type(value) in (int, float)]
+            choices.append({x for x in numbers if parameter.lowest <= x <= parameter.highest})
+        for chosen in itertools.product(*choices):
+            pairs = zip(definition.parameters, chosen, strict=True)
+            yield Activation(definition.name, **{each.name: value for each, value in pairs})
+
+
+def _unhooked(module: nn.Module, without: Collection[str] = ()) -> Any:
+    """A copy that shares no state with the module but its tensors, and that no hook watches."""
+    twin = copy.copy(module)
+    for name, value in vars(module).items():
+        if isinstance(value, dict):
+            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else copy.copy(value)
+    for name, child in module.named_children():
+        setattr(twin, name, None if name in without else _unhooked(child))
+    return twin
+
+
+def _width_of(layer: nn.Module) -> int:
+    """The real one, since a forward may split by it."""
+    return int(getattr(layer, "in_features", _WIDTH))
+
+
+def _stand_in(module: nn.Module, form: Form, transposed: bool) -> tuple[nn.Module, list[Tensor]]:
+    """Also returns its inputs."""
+    projections = form.projections() if isinstance(form, Dense) else []
+    twin = _unhooked(module, projections)
+    x = torch.randn(len(_SIZES), _DEPTH) * _SIZES[:, None]
+    if isinstance(form, Dense):
+        width = _width_of(getattr(module, form.down))
+        for name in projections[:-1]:
+            setattr(twin, name, nn.Linear(_DEPTH, width * (1 if form.up else 2), dtype=x.dtype))
+        setattr(twin, form.down, nn.Linear(width, _DEPTH, dtype=x.dtype))
+        return twin, [x[None]]
+
+    experts = len(twin.down_proj)
+    shapes = {"gate_up_proj": (2 * _WIDTH, _DEPTH), "down_proj": (_DEPTH, _WIDTH)}
+    for name, shape in shapes.items():
+        weights = torch.randn(experts, *(shape[::-1] if transposed else shape)) / 3
+        setattr(twin, name, nn.Parameter(weights))
+        if getattr(twin, f"{name}_bias", None) is not None:
+            setattr(twin, f"{name}_bias", nn.Parameter(torch.randn(experts, shape[0])))
+    weights, index = torch.rand(len(x), experts).topk(min(experts, 2))
+    return twin, [x, index, weights]
+
+
+def _in_both_modes(twin: nn.Module, run: Any) -> Tensor:
+    """From one seed, so that a dropout drops the same values, and one that we miss shows."""
+    results = []
+    for training in (False, True):
+        torch.default_generator.manual_seed(0)
+        twin.train(training)
+        results.append(run())
+    return torch.stack(results)
+
+
+def _require_known_parts(module: nn.Module, form: Form) -> None:
+    for name, _ in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if name.partition(".")[0] not in form.parts():
+            raise Mismatch(f"it also has {name}")
+    if "forward" in vars(module):
+        raise Mismatch("something else has replaced its forward")
+
+
+def _search(module: nn.Module, form: Form) -> Choice:
+    problem, ran = "", False
+    for layout, transposed in form.arrangements():
+        try:
+            twin, inputs = _stand_in(module, form, transposed)
+            wanted = _in_both_modes(twin, lambda: twin.forward(*inputs))  # noqa: B023
+        except Exception as error:  # any forward can meet a stand-in that it does not expect
+            problem = problem or f"{type(error).__name__}: {error}"
+            continue
+        ran = True
+        bound = _TOLERANCE * wanted.abs().amax(-1, keepdim=True)
+        for act in _activations(module):
+            choice = Choice(act, layout, transposed)
+            got = _in_both_modes(twin, lambda: form.run(twin, choice, "preact", *inputs))  # noqa: B023
+            if got.shape == wanted.shape and torch.all((got - wanted).abs() <= bound):
+                return choice
+    if ran:
+        raise Mismatch("on a probe, it computes something that no gatefuse activation does")
+    raise Mismatch(f"its forward failed on a probe ({problem})")
+
+
+def identify(module: nn.Module, form: Form) -> Choice:
+    """Leaves the module, and the state of the random numbers, as they were."""
+    _require_known_parts(module, form)
+    dtype = torch.get_default_dtype()
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.no_grad(),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+    ):
+        torch.default_generator.manual_seed(1)
+        torch.set_default_dtype(torch.float32)
+        try:
+            return _search(module, form)
+        finally:
+            torch.set_default_dtype(dtype)
