@@ -12,7 +12,7 @@ from gatefuse._framework import gradient_buffers
 from gatefuse._fused import Also, Extras
 from gatefuse._quant import Quant
 from gatefuse._spec import Layout, Spec
-from gatefuse.torch import _ops
+from gatefuse.torch import _onnx, _ops
 from gatefuse.torch._autograd import direct_glu
 from gatefuse.torch._dispatch import check_tensors, is_direct, needs_gradient, refuse_gradient
 from gatefuse.torch._fused import Quantized, fused_backward, fused_forward
@@ -23,9 +23,15 @@ def _forward(
     spec: Spec, gate: Any, up: Any, out: Any, dtype: Any, extras: Mapping[str, Any]
 ) -> Any:
     maybe_fused = extras or isinstance(gate, Quantized) or isinstance(up, Quantized)
-    if maybe_fused and _fused.is_needed(extras, gate, up):  # the usual call skips that function
-        return fused_forward(spec, gate, up, out, dtype, extras)
-    direct = gate is not None and is_direct(gate, up, out)
+    direct = not maybe_fused and gate is not None and is_direct(gate, up, out)
+    if not direct and _onnx.is_exporting():
+        _onnx.refuse(out=out)
+        dtype = None if dtype is None else TORCH.dtype(dtype, "out_dtype")
+        return _onnx.activate(spec, gate, up, dtype, extras)
+    if maybe_fused:
+        if _fused.is_needed(extras, gate, up):
+            return fused_forward(spec, gate, up, out, dtype, extras)
+        direct = gate is not None and is_direct(gate, up, out)
     if not direct:
         check_tensors(gate=gate, up=up, out=out)
         dtype = None if dtype is None else TORCH.dtype(dtype, "out_dtype")

@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 from gatefuse import _fused, _quantized
 from gatefuse._framework import gradient_buffers
 from gatefuse._spec import Spec
-from gatefuse.torch import _ops
+from gatefuse.torch import _onnx, _ops
 from gatefuse.torch._autograd import refuse_second_derivative
 from gatefuse.torch._dispatch import check_tensors, is_direct, needs_gradient, refuse_gradient
 from gatefuse.torch._linear import products
@@ -62,6 +62,7 @@ class _Dispatching(PyTorch):
     ) -> None:
         if is_direct(*inputs.values(), *outputs.values()):
             return _run(function, spec, inputs, outputs, quants)
+        _onnx.refuse(**{function: _onnx.is_exporting()})
         check_tensors(**inputs, **outputs)
         _operator(
             [tensor.detach() for tensor in inputs.values()],

@@ -12,6 +12,7 @@ from gatefuse._framework import gradient_buffers
 from gatefuse._fused import Also
 from gatefuse._quant import Quant
 from gatefuse._spec import SPLIT, UNGATED, Layout, Spec
+from gatefuse.torch import _onnx
 from gatefuse.torch._dispatch import needs_gradient, refuse_gradient
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import calls, checks, layer, overlap
@@ -78,7 +79,15 @@ def _forward(
     first = calls.Projection(spec, x, w_gate, w_up, gate_bias, up_bias, row_scale, rows)
     quant = None if quant is None else _quant.require(quant)
     tensors = _plain(*first[1:7], out)
-    if quant is None and not isinstance(path, _Question) and needs_gradient(*tensors):
+    exporting = _onnx.is_exporting()
+    if exporting:
+        quantized = any(isinstance(each, Quantized) for each in (x, w_gate, w_up))
+        _onnx.refuse(quant=quant, out=out, **{"quantized inputs": quantized})
+    if (
+        quant is None
+        and not isinstance(path, _Question)
+        and (exporting or needs_gradient(*tensors))
+    ):
         if out is not None or any(isinstance(each, Quantized) for each in (x, w_gate, w_up)):
             refuse_gradient("out" if out is not None else "FP8 operands", *tensors)
         mode = Mode(PREACT, *route_of(path), returns_preact=int(return_preact))

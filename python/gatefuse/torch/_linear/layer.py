@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gatefuse._spec import HALVES, PAIRS, SWAPPED, Spec
+from gatefuse.torch import _onnx
 from gatefuse.torch._autograd import refuse_second_derivative
 from gatefuse.torch._dispatch import is_direct, needs_gradient
 from gatefuse.torch._linear import operators
@@ -94,6 +95,9 @@ def _keeps_own_layout(spec: Spec, operands: Operands, mode: Mode) -> bool:
 
 def apply(spec: Spec, operands: Operands, mode: Mode) -> Any:
     """Returns y, and perhaps the preact."""
+    if _onnx.is_exporting():
+        _onnx.refuse(fp8=bool(mode.fp8), return_preact=bool(mode.returns_preact))
+        return _onnx.layer(spec, operands)
     if mode.keep != INPUT and not mode.returns_preact and not needs_gradient(*operands):
         mode = Mode(NOTHING, *mode[1:])
     elif _keeps_own_layout(spec, operands, mode):

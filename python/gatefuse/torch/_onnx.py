@@ -1,0 +1,96 @@
+"""While a model is exported to ONNX, the forward calls become PyTorch's own operators."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gatefuse import _fused
+from gatefuse._spec import PAIRS, SPLIT, SWAPPED, UNGATED, Spec
+
+
+def _clamped_silu(gate: Tensor, up: Tensor, limit: float, alpha: float, offset: float) -> Tensor:
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + offset)
+
+
+def _situ(gate: Tensor, up: Tensor, beta1: float, beta2: float) -> Tensor:
+    return beta1 * torch.tanh(gate / beta1) * torch.sigmoid(gate) * beta2 * torch.tanh(up / beta2)
+
+
+# y, from gate, up and the parameters in order. Ungated, up is the number 1.
+FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "sigmoid": lambda gate, up: torch.sigmoid(gate) * up,
+    "relu": lambda gate, up: F.relu(gate) * up,
+    "relu2": lambda gate, up: F.relu(gate).square() * up,
+    "fatrelu": lambda gate, up, threshold: torch.where(gate <= threshold, 0, gate) * up,
+    "silu": lambda gate, up: F.silu(gate) * up,
+    "gelu_erf": lambda gate, up: F.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "gelu_quick": lambda gate, up: gate * torch.sigmoid(1.702 * gate) * up,
+    "clamped_silu": _clamped_silu,
+    "step_silu": lambda gate, up, limit: F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit),
+    "situ": _situ,
+}
+
+
+def is_exporting() -> bool:
+    if not torch.compiler.is_exporting():
+        return False
+    # Not is_in_onnx_export, which is always false under the strict tracer that the exporter tries.
+    from torch.onnx._internal.exporter import _flags
+
+    return _flags._is_onnx_exporting
+
+
+def refuse(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"a gatefuse call with {name} cannot be exported to ONNX.")
+
+
+def _halves(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor]:
+    width = x.shape[-1] // 2
+    block = 1 if spec.layout == PAIRS else spec.block_size or width
+    first, second = (half.flatten(-2) for half in x.unflatten(-1, (-1, 2, block)).unbind(-2))
+    return (second, first) if spec.layout == SWAPPED else (first, second)
+
+
+def activate(spec: Spec, gate: Any, up: Any, dtype: Any, extras: Mapping[str, Any]) -> Tensor:
+    """In float32 and rounded once, as the kernels do it."""
+    _fused.check_names(extras)
+    refuse(**{key: value for key, value in extras.items() if key not in ("bias", "row_scale")})
+    refuse(**{"quantized inputs": not all(isinstance(x, Tensor | None) for x in (gate, up))})
+    if spec.act not in FORMULAS:
+        raise NotImplementedError(f"the custom activation {spec.act} has no ONNX formula.")
+    dtype = dtype or (gate.dtype if up is None or up.dtype == gate.dtype else torch.float32)
+    gate, up = (
+        None if x is None else x.float() if bias is None else x.float() + bias.float()
+        for x, bias in zip(
+            (gate, up), _fused.split_bias(extras.get("bias"), up is not None), strict=True
+        )
+    )
+    if spec.layout != SPLIT:
+        gate, up = (gate, 1) if spec.layout == UNGATED else _halves(spec, gate)
+    y = FORMULAS[spec.act](gate, up, *spec.params)
+    if (scale := extras.get("row_scale")) is not None:
+        y = y * scale.float().reshape(*y.shape[:-1], 1)
+    return y.to(dtype)
+
+
+def layer(spec: Spec, operands: Any) -> Tensor:
+    """The same for a product, and any down projection after it."""
+    refuse(experts=operands.rows.experts())
+    x = operands.x
+
+    def project(x: Tensor, w: Any, bias: Any) -> Any:
+        return None if w is None else F.linear(x, w, None if bias is None else bias.to(x.dtype))
+
+    gate, up = (
+        project(x, operands.w_gate, operands.gate_bias),
+        project(x, operands.w_up, operands.up_bias),
+    )
+    y = activate(spec, gate, up, None, {"row_scale": operands.row_scale})
+    return y if operands.w_down is None else project(y, operands.w_down, operands.down_bias)
