@@ -1,8 +1,8 @@
 // Every activation, as y = f(gate) * v(up). Kernels, bindings, tests and docs all read this list.
 //
-// To add one, specialize Definition with the next id, and give tests/oracle.py its formula. Ids
-// are part of the ABI. A definition must keep a NaN, give its limits at infinity, and make no NaN
-// from a finite input; the helpers of functions.inc do.
+// To add one, specialize Definition with the next id, and follow docs/architecture.md. Ids are
+// part of the ABI. A definition must keep a NaN, give its limits at infinity, and make no NaN from
+// a finite input; the helpers of functions.inc do.
 
 // Gated, this is the original GLU (arXiv:1612.08083).
 template <>

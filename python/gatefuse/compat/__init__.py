@@ -1,0 +1,4 @@
+"""Other libraries' functions under their own names and conventions, for PyTorch tensors.
+
+Import the one that you need: `flashinfer`, `vllm`, `liger` or `functional`.
+"""

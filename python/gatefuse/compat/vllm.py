@@ -1,0 +1,134 @@
+"""In place of vLLM's `torch.ops._C`. The output comes first, and every scale decodes."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import gatefuse.torch as gf
+
+__all__ = [
+    "fatrelu_and_mul",
+    "gelu_and_mul",
+    "gelu_fast",
+    "gelu_new",
+    "gelu_quick",
+    "gelu_tanh_and_mul",
+    "mul_and_silu",
+    "persistent_masked_m_silu_mul_quant",
+    "relu_squared",
+    "silu_and_mul",
+    "silu_and_mul_per_block_quant",
+    "silu_and_mul_quant",
+    "silu_and_mul_with_clamp",
+    "situ_and_mul",
+    "swigluoai_and_mul",
+]
+
+_E4M3_LARGEST = 448
+
+
+def silu_and_mul(result: Tensor, input: Tensor) -> None:
+    gf.glu(input, act="silu", out=result)
+
+
+def mul_and_silu(out: Tensor, input: Tensor) -> None:
+    gf.glu(input, act="silu", layout="swapped", out=out)
+
+
+def gelu_and_mul(out: Tensor, input: Tensor) -> None:
+    gf.glu(input, act="gelu_erf", out=out)
+
+
+def gelu_tanh_and_mul(out: Tensor, input: Tensor) -> None:
+    gf.glu(input, act="gelu_tanh", out=out)
+
+
+def fatrelu_and_mul(out: Tensor, input: Tensor, threshold: float) -> None:
+    gf.glu(input, act=gf.Activation("fatrelu", threshold=threshold), out=out)
+
+
+def swigluoai_and_mul(out: Tensor, input: Tensor, alpha: float = 1.702, limit: float = 7.0) -> None:
+    act = gf.Activation("clamped_silu", limit=limit, alpha=alpha, offset=1)
+    gf.glu(input, act=act, layout="pairs", out=out)
+
+
+def silu_and_mul_with_clamp(
+    result: Tensor, input: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
+) -> None:
+    gf.glu(
+        input, act=gf.Activation("clamped_silu", limit=limit, alpha=alpha, offset=beta), out=result
+    )
+
+
+def situ_and_mul(out: Tensor, input: Tensor, beta: float = 1.0, linear_beta: float = -1.0) -> None:
+    """Without a positive `linear_beta` up is uncapped. The widest cap matches that up to 1e26."""
+    act = gf.Activation("situ", beta1=beta, beta2=linear_beta if linear_beta > 0 else 1e30)
+    gf.glu(input, act=act, out=out)
+
+
+def gelu_new(out: Tensor, input: Tensor) -> None:
+    gf.activate(input, act="gelu_tanh", out=out)
+
+
+gelu_fast = gelu_new
+
+
+def gelu_quick(out: Tensor, input: Tensor) -> None:
+    gf.activate(input, act="gelu_quick", out=out)
+
+
+def relu_squared(out: Tensor, input: Tensor) -> None:
+    gf.activate(input, act="relu2", out=out)
+
+
+def silu_and_mul_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
+    quant = gf.Quant("tensor", scale=scale)
+    gf.glu(input, act="silu", quant=quant, out=gf.Quantized(result, torch.empty_like(scale), quant))
+
+
+def _scales_like(data: Tensor, scales: Tensor, name: str, group: int) -> Tensor:
+    """A dense buffer for the kernel, from which they are copied into the caller's order."""
+    shape = *data.shape[:-1], -(-data.shape[-1] // group)
+    buffer = data.new_empty(shape, dtype=torch.float32)
+    if scales.dtype != torch.float32 or scales.numel() != buffer.numel():
+        raise ValueError(
+            f"{name} is {scales.dtype} of shape {list(scales.shape)}; it must be float32, with the "
+            f"elements of {list(shape)}."
+        )
+    return buffer
+
+
+def silu_and_mul_per_block_quant(
+    out: Tensor,
+    input: Tensor,
+    scales: Tensor,
+    group_size: int,
+    scale_ub: Tensor | None = None,
+    is_scale_transposed: bool = False,
+) -> None:
+    if scale_ub is not None:
+        raise ValueError("scale_ub is given, but gatefuse puts no upper bound on a scale.")
+    if not (scales.is_contiguous() or (is_scale_transposed and scales.mT.is_contiguous())):
+        raise ValueError(
+            "scales has gaps or is transposed; it must be dense, as is_scale_transposed says."
+        )
+    dtype: Literal["int8", "e4m3"] = "int8" if out.dtype == torch.int8 else "e4m3"
+    floor = 2.0**-23 if dtype == "int8" else 1 / (512 * _E4M3_LARGEST)
+    quant = gf.Quant("block", dtype=dtype, block=group_size, min_scale=floor)
+    found = _scales_like(out, scales, "scales", group_size).flatten(0, -2)
+    gf.glu(
+        input, act="silu", quant=quant, out_dtype=torch.float32, out=gf.Quantized(out, found, quant)
+    )
+    rows, groups = found.shape
+    scales.as_strided(found.shape, (1, rows) if is_scale_transposed else (groups, 1)).copy_(found)
+
+
+def persistent_masked_m_silu_mul_quant(
+    input: Tensor, counts: Tensor, y_q: Tensor, y_s: Tensor, use_ue8m0: bool
+) -> None:
+    quant = gf.Quant("block", pow2=use_ue8m0, min_scale=1e-10 / _E4M3_LARGEST)
+    found = _scales_like(y_q, y_s, "y_s", 128).copy_(y_s)  # rows past a count keep theirs
+    result = gf.Quantized(y_q, found.flatten(0, 1), quant)
+    gf.glu(input, act="silu", quant=quant, row_counts=counts, out=result)
+    y_s.copy_(found)

@@ -1,0 +1,194 @@
+"""The peers' names keep the peers' meanings: by their formulas, and on a GPU by their kernels."""
+
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gatefuse.compat import flashinfer, functional, liger, vllm
+
+
+def tanh_gelu(x):
+    return F.gelu(x, approximate="tanh")
+
+
+def normal(*shape, device="cpu", seed=0):
+    return (4 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))).to(device)
+
+
+def assert_close(got, wanted):
+    torch.testing.assert_close(got.double(), wanted.double(), rtol=1e-5, atol=1e-9)
+
+
+def clamped(gate, up, limit, alpha, beta):
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+
+
+HALVES = {
+    "silu_and_mul": lambda a, b: F.silu(a) * b,
+    "gelu_and_mul": lambda a, b: F.gelu(a) * b,
+    "gelu_tanh_and_mul": lambda a, b: tanh_gelu(a) * b,
+}
+
+
+@pytest.mark.parametrize("dim", [-1, 0, 1])
+def test_functional_glu(torch_device, dim):
+    x = normal(4, 6, 8, device=torch_device).requires_grad_()
+    got, wanted = functional.glu(x, dim), F.glu(x.double(), dim)
+    assert got.is_contiguous()
+    assert_close(got, wanted)
+    assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (got, wanted)))
+
+
+@pytest.mark.parametrize("name", HALVES)
+def test_flashinfer(torch_device, name):
+    x, run = normal(5, 64, device=torch_device), getattr(flashinfer, name)
+    assert_close(run(x), HALVES[name](*x.double().chunk(2, -1)))
+    out = x.new_empty(5, 32)
+    assert run(x, out=out, enable_pdl=True) is out
+    assert torch.equal(out, run(x))
+    with pytest.raises(ValueError, match="enable_pdl is False"):
+        run(x, enable_pdl=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "formula"),
+    [
+        *((name, (), formula) for name, formula in HALVES.items()),
+        ("mul_and_silu", (), lambda a, b: a * F.silu(b)),
+        ("fatrelu_and_mul", (0.5,), lambda a, b: a * (a > 0.5) * b),
+        ("silu_and_mul_with_clamp", (3,), lambda a, b: clamped(a, b, 3, 1, 0)),
+        ("silu_and_mul_with_clamp", (3, 2, 0.5), lambda a, b: clamped(a, b, 3, 2, 0.5)),
+        ("situ_and_mul", (), lambda a, b: a.tanh() * a.sigmoid() * b),
+        ("situ_and_mul", (4, 2), lambda a, b: 8 * (a / 4).tanh() * a.sigmoid() * (b / 2).tanh()),
+    ],
+)
+def test_vllm_halves(torch_device, name, arguments, formula):
+    x = normal(5, 64, device=torch_device)
+    out = x.new_empty(5, 32)
+    assert getattr(vllm, name)(out, x, *arguments) is None
+    assert_close(out, formula(*x.double().chunk(2, -1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "formula"),
+    [
+        ("swigluoai_and_mul", (), lambda x: clamped(x[:, ::2], x[:, 1::2], 7, 1.702, 1)),
+        ("swigluoai_and_mul", (2, 3), lambda x: clamped(x[:, ::2], x[:, 1::2], 3, 2, 1)),
+        ("gelu_new", (), tanh_gelu),
+        ("gelu_fast", (), tanh_gelu),
+        ("gelu_quick", (), lambda x: x * torch.sigmoid(1.702 * x)),
+        ("relu_squared", (), lambda x: x.relu() ** 2),
+    ],
+)
+def test_vllm_pairs_and_ungated(torch_device, name, arguments, formula):
+    x = normal(5, 64, device=torch_device)
+    wanted = formula(x.double())
+    out = x.new_empty(wanted.shape)
+    getattr(vllm, name)(out, x, *arguments)
+    assert_close(out, wanted)
+
+
+def exact_case(*rows, device):
+    """A gate of 32 makes y exactly 32 times up. The first block of all is zero."""
+    up = normal(*rows, 256).bfloat16()
+    up.view(-1)[:128] = 0
+    return torch.cat([torch.full_like(up, 32), up], -1).to(device), 32 * up.float()
+
+
+def in_blocks(y, group, largest, floor, pow2=False):
+    blocks = y.unflatten(-1, (-1, group))
+    scales = (blocks.abs().amax(-1) / largest).clamp(min=floor)
+    scales = scales.log2().ceil().exp2() if pow2 else scales
+    return (blocks * (1 / scales[..., None])).flatten(-2), scales
+
+
+def test_vllm_static_fp8(torch_device):
+    x, y = exact_case(5, device=torch_device)
+    result = x.new_empty(5, 256, dtype=torch.float8_e4m3fn)
+    vllm.silu_and_mul_quant(result, x, torch.tensor([0.5], device=torch_device))
+    assert torch.equal(result.float().cpu(), (2 * y).clamp(-448, 448).to(result.dtype).float())
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "group"), [(torch.float8_e4m3fn, 128), (torch.int8, 64)])
+def test_vllm_blocks(torch_device, dtype, group, transposed):
+    x, y = exact_case(5, device=torch_device)
+    out, scales = (
+        x.new_empty(5, 256, dtype=dtype),
+        x.new_empty(256 // group, 5, dtype=torch.float32),
+    )
+    scales = scales.T if transposed else scales.view(5, -1)
+    vllm.silu_and_mul_per_block_quant(out, x, scales, group, None, transposed)
+    data, wanted = in_blocks(
+        y, group, *((127, 2**-23) if dtype == torch.int8 else (448, 1 / 512 / 448))
+    )
+    assert torch.equal(scales.cpu(), wanted)
+    assert torch.equal(
+        out.float().cpu(), (data.round() if dtype == torch.int8 else data).to(dtype).float()
+    )
+    with pytest.raises(ValueError, match="scale_ub"):
+        vllm.silu_and_mul_per_block_quant(out, x, scales, group, scales[0, 0], transposed)
+
+
+@pytest.mark.parametrize("pow2", [False, True])
+def test_vllm_masked(torch_device, pow2):
+    x, y = exact_case(2, 6, device=torch_device)
+    y_q, y_s = x.new_ones(2, 6, 256).to(torch.float8_e4m3fn), x.new_ones(2, 2, 6).float().mT
+    counts = torch.tensor([6, 2], dtype=torch.int32, device=torch_device)
+    vllm.persistent_masked_m_silu_mul_quant(x, counts, y_q, y_s, pow2)
+    data, scales = in_blocks(y, 128, 448, 1e-10 / 448, pow2)
+    data[1, 2:] = scales[1, 2:] = 1
+    assert torch.equal(y_s.cpu(), scales)
+    assert torch.equal(y_q.float().cpu(), data.to(y_q.dtype).float())
+    with pytest.raises(ValueError, match=r"y_s is torch\.int32"):
+        vllm.persistent_masked_m_silu_mul_quant(x, counts, y_q, y_s.int(), pow2)
+
+
+def test_liger_functions(torch_device):
+    a, b = (normal(5, 32, device=torch_device, seed=seed) for seed in (0, 1))
+    assert_close(liger.LigerSiLUMulFunction.apply(a, b), F.silu(a.double()) * b)
+    assert_close(liger.LigerGELUMulFunction.apply(a, b), tanh_gelu(a.double()) * b)
+    assert_close(liger.liger_relu_squared(a), a.relu() ** 2)
+    with pytest.raises(ValueError, match="down_multiplier is 2"):
+        liger.LigerSiLUMulFunction.apply(a, b, 1.0, 2)
+
+
+CONFIG = types.SimpleNamespace(hidden_size=16, intermediate_size=24, hidden_act="silu")
+MODULES = {"LigerSwiGLUMLP": F.silu, "LigerGEGLUMLP": tanh_gelu, "LigerPhi3SwiGLUMLP": F.silu}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_liger_modules(torch_device, name):
+    torch.manual_seed(0)
+    module, x = getattr(liger, name)(CONFIG).to(torch_device), normal(5, 16, device=torch_device)
+    *first, down = (weight.double() for weight in module.parameters())
+    gate, up = (x.double() @ torch.cat(first).T).chunk(2, -1)
+    torch.testing.assert_close(
+        module(x).double(), (MODULES[name](gate) * up) @ down.T, rtol=0, atol=2e-5
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODULES)
+def test_against_the_real_liger(name):
+    real = getattr(pytest.importorskip("liger_kernel.transformers"), name)(CONFIG).cuda()
+    ours, x = getattr(liger, name)(CONFIG).cuda(), normal(5, 16, device="cuda").requires_grad_()
+    ours.load_state_dict(real.state_dict())
+    got, wanted = (
+        [y := each(x), *torch.autograd.grad(y.sum(), [x, *each.parameters()])]
+        for each in (ours, real)
+    )
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", HALVES)
+def test_against_the_real_flashinfer(name):
+    x = normal(5, 256, device="cuda").half()
+    wanted = getattr(pytest.importorskip("flashinfer"), name)(x)
+    # Its tanh is the hardware's, whose absolute error of 2^-11 both halves then multiply.
+    bound = 2**-10 * (x[:, :128] * x[:, 128:]).abs().float() + 2**-9 * wanted.abs() + 2**-24
+    assert torch.all((getattr(flashinfer, name)(x) - wanted).abs() <= bound)
