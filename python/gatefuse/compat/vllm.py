@@ -22,7 +22,9 @@ __all__ = [
     "silu_and_mul_quant",
     "silu_and_mul_with_clamp",
     "situ_and_mul",
+    "situ_and_mul_quant",
     "swigluoai_and_mul",
+    "swiglustep_and_mul",
 ]
 
 _E4M3_LARGEST = 448
@@ -61,10 +63,17 @@ def silu_and_mul_with_clamp(
     )
 
 
-def situ_and_mul(out: Tensor, input: Tensor, beta: float = 1.0, linear_beta: float = -1.0) -> None:
+def swiglustep_and_mul(out: Tensor, input: Tensor, limit: float = 7.0) -> None:
+    gf.glu(input, act=gf.Activation("step_silu", limit=limit), out=out)
+
+
+def _situ(beta: float, linear_beta: float) -> gf.Activation:
     """Without a positive `linear_beta` up is uncapped. The widest cap matches that up to 1e26."""
-    act = gf.Activation("situ", beta1=beta, beta2=linear_beta if linear_beta > 0 else 1e30)
-    gf.glu(input, act=act, out=out)
+    return gf.Activation("situ", beta1=beta, beta2=linear_beta if linear_beta > 0 else 1e30)
+
+
+def situ_and_mul(out: Tensor, input: Tensor, beta: float = 1.0, linear_beta: float = -1.0) -> None:
+    gf.glu(input, act=_situ(beta, linear_beta), out=out)
 
 
 def gelu_new(out: Tensor, input: Tensor) -> None:
@@ -124,11 +133,39 @@ def silu_and_mul_per_block_quant(
     scales.as_strided(found.shape, (1, rows) if is_scale_transposed else (groups, 1)).copy_(found)
 
 
-def persistent_masked_m_silu_mul_quant(
-    input: Tensor, counts: Tensor, y_q: Tensor, y_s: Tensor, use_ue8m0: bool
+def situ_and_mul_quant(
+    out: Tensor,
+    scale: Tensor,
+    input: Tensor,
+    beta: float = 1.0,
+    linear_beta: float = -1.0,
+    group_size: int = 0,
+    num_valid_tokens: Tensor | None = None,
+    topk: int = 1,
 ) -> None:
+    """A `group_size` of 0 is a whole row. Rows past num_valid_tokens * topk get a scale of 1."""
+    floor = 1e-30 / _E4M3_LARGEST
+    quant = gf.Quant("block" if group_size else "token", block=group_size or None, min_scale=floor)
+    found = _scales_like(out, scale, "scale", group_size or out.shape[-1]).fill_(1)
+    offsets = None
+    if num_valid_tokens is not None:
+        offsets = torch.nn.functional.pad(num_valid_tokens.reshape(1) * topk, (1, 0))
+    result = gf.Quantized(out, found.flatten(0, -2), quant)
+    gf.glu(input, act=_situ(beta, linear_beta), quant=quant, row_offsets=offsets, out=result)
+    scale.copy_(found.view(scale.shape))
+
+
+def persistent_masked_m_silu_mul_quant(
+    input: Tensor,
+    counts: Tensor,
+    y_q: Tensor,
+    y_s: Tensor,
+    use_ue8m0: bool,
+    clamp_limit: float | None = None,
+) -> None:
+    act = "silu" if clamp_limit is None else gf.Activation("clamped_silu", limit=clamp_limit)
     quant = gf.Quant("block", pow2=use_ue8m0, min_scale=1e-10 / _E4M3_LARGEST)
     found = _scales_like(y_q, y_s, "y_s", 128).copy_(y_s)  # rows past a count keep theirs
     result = gf.Quantized(y_q, found.flatten(0, 1), quant)
-    gf.glu(input, act="silu", quant=quant, row_counts=counts, out=result)
+    gf.glu(input, act=act, quant=quant, row_counts=counts, out=result)
     y_s.copy_(found)

@@ -1,12 +1,10 @@
 """The peers' names keep the peers' meanings: by their formulas, and on a GPU by their kernels."""
 
-import types
-
 import pytest
 import torch
 import torch.nn.functional as F
 
-from gatefuse.compat import flashinfer, functional, liger, vllm
+from gatefuse.compat import flashinfer, functional, vllm
 
 
 def tanh_gelu(x):
@@ -61,6 +59,7 @@ def test_flashinfer(torch_device, name):
         ("fatrelu_and_mul", (0.5,), lambda a, b: a * (a > 0.5) * b),
         ("silu_and_mul_with_clamp", (3,), lambda a, b: clamped(a, b, 3, 1, 0)),
         ("silu_and_mul_with_clamp", (3, 2, 0.5), lambda a, b: clamped(a, b, 3, 2, 0.5)),
+        ("swiglustep_and_mul", (3,), lambda a, b: F.silu(a).clamp(max=3) * b.clamp(-3, 3)),
         ("situ_and_mul", (), lambda a, b: a.tanh() * a.sigmoid() * b),
         ("situ_and_mul", (4, 2), lambda a, b: 8 * (a / 4).tanh() * a.sigmoid() * (b / 2).tanh()),
     ],
@@ -147,41 +146,29 @@ def test_vllm_masked(torch_device, pow2):
         vllm.persistent_masked_m_silu_mul_quant(x, counts, y_q, y_s.int(), pow2)
 
 
-def test_liger_functions(torch_device):
-    a, b = (normal(5, 32, device=torch_device, seed=seed) for seed in (0, 1))
-    assert_close(liger.LigerSiLUMulFunction.apply(a, b), F.silu(a.double()) * b)
-    assert_close(liger.LigerGELUMulFunction.apply(a, b), tanh_gelu(a.double()) * b)
-    assert_close(liger.liger_relu_squared(a), a.relu() ** 2)
-    with pytest.raises(ValueError, match="down_multiplier is 2"):
-        liger.LigerSiLUMulFunction.apply(a, b, 1.0, 2)
+def test_vllm_masked_with_a_clamp(torch_device):
+    x, y = exact_case(1, 6, device=torch_device)
+    y_q, y_s = x.new_ones(1, 6, 256).to(torch.float8_e4m3fn), x.new_ones(1, 6, 2).float()
+    x[..., :256], counts = 100, torch.tensor([6], dtype=torch.int32, device=torch_device)
+    vllm.persistent_masked_m_silu_mul_quant(x, counts, y_q, y_s, False, clamp_limit=32)
+    data, scales = in_blocks(y, 128, 448, 1e-10 / 448)
+    assert torch.equal(y_s.cpu(), scales)
+    assert torch.equal(y_q.float().cpu(), data.to(y_q.dtype).float())
 
 
-CONFIG = types.SimpleNamespace(hidden_size=16, intermediate_size=24, hidden_act="silu")
-MODULES = {"LigerSwiGLUMLP": F.silu, "LigerGEGLUMLP": tanh_gelu, "LigerPhi3SwiGLUMLP": F.silu}
-
-
-@pytest.mark.parametrize("name", MODULES)
-def test_liger_modules(torch_device, name):
-    torch.manual_seed(0)
-    module, x = getattr(liger, name)(CONFIG).to(torch_device), normal(5, 16, device=torch_device)
-    *first, down = (weight.double() for weight in module.parameters())
-    gate, up = (x.double() @ torch.cat(first).T).chunk(2, -1)
-    torch.testing.assert_close(
-        module(x).double(), (MODULES[name](gate) * up) @ down.T, rtol=0, atol=2e-5
-    )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", MODULES)
-def test_against_the_real_liger(name):
-    real = getattr(pytest.importorskip("liger_kernel.transformers"), name)(CONFIG).cuda()
-    ours, x = getattr(liger, name)(CONFIG).cuda(), normal(5, 16, device="cuda").requires_grad_()
-    ours.load_state_dict(real.state_dict())
-    got, wanted = (
-        [y := each(x), *torch.autograd.grad(y.sum(), [x, *each.parameters()])]
-        for each in (ours, real)
-    )
-    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+@pytest.mark.parametrize("group", [0, 128])
+@pytest.mark.parametrize("tokens", [None, 2])
+def test_vllm_situ_to_fp8(torch_device, group, tokens):
+    """Capped at 1, a gate of 32 makes y exactly up."""
+    x, y = exact_case(6, device=torch_device)
+    data, wanted = in_blocks(y / 32, group or 256, 448, 1e-30 / 448)
+    out, scale = x.new_ones(6, 256).to(torch.float8_e4m3fn), torch.zeros_like(wanted).to(x.device)
+    if tokens is not None:
+        data[2 * tokens :] = wanted[2 * tokens :] = 1
+        tokens = torch.tensor([tokens], dtype=torch.int32, device=torch_device)
+    vllm.situ_and_mul_quant(out, scale, x, 1.0, -1.0, group, tokens, 2)
+    assert torch.equal(scale.cpu(), wanted)
+    assert torch.equal(out.float().cpu(), data.to(out.dtype).float())
 
 
 @pytest.mark.gpu

@@ -1,0 +1,137 @@
+"""Liger's MLP modules, which are made from a transformers config."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import gatefuse.torch as gf
+from gatefuse.compat._liger_functions import LigerSiLUMulFunction
+from gatefuse.torch._patch.forms import Choice, Dense
+
+_TANH_GELU = Choice(gf.Activation("gelu_tanh"), None)
+_SILU_NAMES = "silu", "swish"
+
+
+def _require_act(config: Any, names: tuple[str, ...]) -> None:
+    if getattr(config, "hidden_act", names[0]) not in names:
+        raise ValueError(
+            f"hidden_act is {config.hidden_act!r}; it must be one of {', '.join(names)}."
+        )
+
+
+class _MLP(nn.Module):
+    """It runs as a patched module does, so wrapped projections keep their own forward."""
+
+    _form = Dense("gate_proj", "up_proj", "down_proj")
+    _choice = Choice(gf.Activation("silu"), None)
+    _act_names: tuple[str, ...] | None = _SILU_NAMES
+
+    def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
+        super().__init__()
+        if self._act_names is not None:
+            _require_act(config, self._act_names)
+        self.config = config
+        self.hidden_size = config.hidden_size
+        self.intermediate_size = intermediate_size or config.intermediate_size
+        rows = self.intermediate_size * (1 if self._form.up else 2)
+        bias = self._has_bias()
+        for name in self._form.projections()[:-1]:
+            self.add_module(name, nn.Linear(self.hidden_size, rows, bias))
+        self.add_module(self._form.down, nn.Linear(self.intermediate_size, self.hidden_size, bias))
+
+    def _has_bias(self) -> bool:
+        return False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._form.run(self, self._choice, "preact", x)
+
+
+class LigerSwiGLUMLP(_MLP):
+    pass
+
+
+class LigerMLP(_MLP):
+    pass
+
+
+class LigerQwen3MoeSwiGLUMLP(_MLP):
+    pass
+
+
+class LigerGEGLUMLP(_MLP):
+    _choice, _act_names = _TANH_GELU, None
+
+
+class LigerPhi3SwiGLUMLP(_MLP):
+    _form = Dense("gate_up_proj", None, "down_proj")
+
+
+class LigerBlockSparseTop2MLP(_MLP):
+    _form = Dense("w1", "w3", "w2")
+
+
+class LigerTiledSwiGLUMLP(_MLP):
+    """Keeps only its input. Without `num_shards`, gatefuse chooses the chunks."""
+
+    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+        super().__init__(config)
+        self.num_shards = num_shards
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.num_shards is None:
+            return self._form.run(self, self._choice, "input", x)
+        shards = x.chunk(self.num_shards, -2)
+        return torch.cat([self._form.run(self, self._choice, "input", each) for each in shards], -2)
+
+
+class LigerTiledGEGLUMLP(LigerTiledSwiGLUMLP):
+    _choice, _act_names = _TANH_GELU, ("gelu", "gelu_new", "gelu_pytorch_tanh")
+
+
+class LigerFalconH1SwiGLUMLP(_MLP):
+    gate_proj: nn.Linear
+    up_proj: nn.Linear
+    down_proj: nn.Linear
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.gate_multiplier, self.down_multiplier = map(float, config.mlp_multipliers)
+
+    def _has_bias(self) -> bool:
+        return bool(getattr(self.config, "mlp_bias", False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = LigerSiLUMulFunction.apply(
+            self.gate_proj(x), self.up_proj(x), self.gate_multiplier, self.down_multiplier
+        )
+        y: Tensor = self.down_proj(hidden)
+        return y
+
+
+class LigerFalconH1MLP(LigerFalconH1SwiGLUMLP):
+    pass
+
+
+class LigerExperts(nn.Module):
+    """As in Liger, the weights start uninitialized."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        _require_act(config, _SILU_NAMES)
+
+        def first(*names: str) -> int:
+            name = next((name for name in names if hasattr(config, name)), names[-1])
+            return int(getattr(config, name))
+
+        self.num_experts = first("num_experts", "num_local_experts", "n_routed_experts")
+        self.intermediate_dim = first("moe_intermediate_size", "intermediate_size")
+        self.hidden_dim = config.hidden_size
+        experts, width, depth = self.num_experts, self.intermediate_dim, self.hidden_dim
+        self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * width, depth))
+        self.down_proj = nn.Parameter(torch.empty(experts, depth, width))
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return gf.moe_mlp(
+            hidden_states, self.gate_up_proj, self.down_proj, top_k_index, top_k_weights
+        )

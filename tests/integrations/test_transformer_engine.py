@@ -1,0 +1,174 @@
+"""gatefuse.compat.transformer_engine against that project's published formulas and names."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gatefuse.compat.transformer_engine import LayerNormMLP
+
+
+def gated(f):
+    return lambda x: f(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]
+
+
+def clamped(x, limit=7.0, alpha=1.702, glu_linear_offset=1.0):
+    gate, up = x.chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + glu_linear_offset)
+
+
+UNGATED = {
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "qgelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "srelu": lambda x: F.relu(x) ** 2,
+    "silu": F.silu,
+}
+FORMULAS = UNGATED | {
+    "geglu": gated(UNGATED["gelu"]),
+    "glu": gated(torch.sigmoid),
+    "qgeglu": gated(UNGATED["qgelu"]),
+    "reglu": gated(F.relu),
+    "sreglu": gated(UNGATED["srelu"]),
+    "swiglu": gated(F.silu),
+    "clamped_swiglu": clamped,
+}
+CASES = [
+    *(dict(activation=name) for name in FORMULAS),
+    dict(activation="clamped_swiglu", activation_params=dict(limit=2, glu_linear_offset=0.5)),
+    dict(activation="clamped_swiglu", activation_params=dict(alpha=1)),
+    dict(normalization="RMSNorm", eps=0.1),
+    dict(normalization="RMSNorm", zero_centered_gamma=True, bias=False),
+    dict(zero_centered_gamma=True, eps=0.1, checkpoint=True),
+    dict(return_bias=True),
+    dict(return_layernorm_output=True),
+    dict(return_bias=True, return_layernorm_output=True, activation="swiglu"),
+]
+
+
+def reference(x, weights, options):
+    """Returns y, and then what else the options ask for."""
+    if options.get("normalization") != "RMSNorm":
+        x = x - x.mean(-1, keepdim=True)
+    x = x / (x.square().mean(-1, keepdim=True) + options.get("eps", 1e-5)).sqrt()
+    gamma = weights["layer_norm_weight"] + options.get("zero_centered_gamma", False)
+    x = x * gamma + weights.get("layer_norm_bias", 0)
+    hidden = FORMULAS[options.get("activation", "gelu")](
+        x @ weights["fc1_weight"].T + weights.get("fc1_bias", 0),
+        **options.get("activation_params", {}),
+    )
+    y, bias = hidden @ weights["fc2_weight"].T, weights.get("fc2_bias", 0)
+    results = [y, bias] if options.get("return_bias") else [y + bias]
+    return results + [x] * options.get("return_layernorm_output", False)
+
+
+@pytest.mark.parametrize("options", CASES)
+def test_results_and_gradients(torch_device, options):
+    torch.manual_seed(0)
+    module = LayerNormMLP(16, 24, device=torch_device, **options)
+    for weight in module.parameters():
+        torch.nn.init.normal_(weight)
+    x = torch.randn(2, 5, 16).to(torch_device).requires_grad_()
+    got = module(x, is_first_microbatch=True)
+    got = list(got) if isinstance(got, tuple) else [got]
+    weights = {name: weight.double() for name, weight in module.named_parameters()}
+    wanted = reference(x.double(), weights, options)
+    upstream = [torch.randn_like(y) for y in got]
+    for results in (got, wanted):
+        results += torch.autograd.grad(results, [x, *module.parameters()], upstream)
+    for ours, theirs in zip(got, wanted, strict=True):
+        bound = 1e-5 * theirs.abs().max().item()
+        torch.testing.assert_close(ours.double(), theirs.double(), rtol=0, atol=bound)
+
+
+def test_a_zero_centred_gamma_keeps_its_small_values():
+    module = LayerNormMLP(
+        2,
+        8,
+        eps=0,
+        zero_centered_gamma=True,
+        return_layernorm_output=True,
+        params_dtype=torch.bfloat16,
+        device="cpu",
+    )
+    with torch.no_grad():
+        module.layer_norm_weight.fill_(2**-10)
+        module.layer_norm_bias.fill_(-1)
+    assert module(torch.tensor([[1.0, -1.0]]).bfloat16())[1][0, 0] == 2**-10
+
+
+def test_autocast_gives_every_result_its_type():
+    module = LayerNormMLP(16, 24, device="cpu", return_bias=True, return_layernorm_output=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        for dtype in (torch.float32, torch.bfloat16):
+            assert {y.dtype for y in module(torch.ones(3, 16, dtype=dtype))} == {torch.bfloat16}
+
+
+def test_parameters_and_their_first_values():
+    torch.manual_seed(0)
+    module = LayerNormMLP(64, 96, activation="geglu", device="cpu")
+    state = pickle.loads(pickle.dumps(module)).state_dict()
+    assert {name: list(x.shape) for name, x in state.items()} == {
+        "layer_norm_weight": [64],
+        "layer_norm_bias": [64],
+        "fc1_weight": [192, 64],
+        "fc1_bias": [192],
+        "fc2_weight": [64, 96],
+        "fc2_bias": [64],
+        "_extra_state": [0],
+    }
+    assert [round(x.std().item(), 3) for x in module.parameters()] == [0, 0, 0.023, 0, 0.023, 0]
+    assert [x.flatten()[0] for x in module.parameters() if x.ndim == 1] == [1, 0, 0, 0]
+    module.load_state_dict(state)
+    with pytest.raises(ValueError, match="FP8 scales"):
+        module.load_state_dict(state | {"_extra_state": torch.ones(9, dtype=torch.uint8)})
+
+    module = LayerNormMLP(
+        4,
+        8,
+        bias=False,
+        normalization="RMSNorm",
+        zero_centered_gamma=True,
+        init_method=torch.nn.init.ones_,
+        output_layer_init_method=lambda x: x.fill_(2),
+        device="cpu",
+    )
+    assert {name: x.unique().item() for name, x in module.named_parameters()} == {
+        "layer_norm_weight": 0,
+        "fc1_weight": 1,
+        "fc2_weight": 2,
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(tp_size=2),
+        dict(tp_group=object),
+        dict(get_rng_state_tracker=print),
+        dict(symmetric_ar_type="one_shot"),
+        dict(normalization="GroupNorm"),
+        dict(activation="gelu_erf"),
+        dict(activation_params={"limit": 1}),
+        *(
+            {name: True}
+            for name in (
+                "sequence_parallel",
+                "set_parallel_mode",
+                "fuse_wgrad_accumulation",
+                "delay_wgrad_compute",
+                "return_layernorm_output_gathered",
+                "ub_overlap_ag",
+                "ub_overlap_rs",
+                "ub_overlap_rs_dgrad",
+                "ub_bulk_dgrad",
+                "ub_bulk_wgrad",
+            )
+        ),
+    ],
+)
+def test_what_it_cannot_honour_is_refused_by_name(options):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))} "):
+        LayerNormMLP(4, 8, device="cpu", **options)
