@@ -52,6 +52,22 @@ def is_direct(*tensors: Tensor | None) -> bool:
     )
 
 
+def has_dtensor(*values: object) -> bool:
+    """By the name, since importing the class takes a second."""
+    for value in values:  # noqa: SIM110 (a generator costs more than this loop)
+        if type(value).__name__ == "DTensor":
+            return True
+    return False
+
+
+def refuse_dtensors(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if has_dtensor(tensor):
+            raise TypeError(
+                f"{name} is a DTensor, which this call does not take. Pass its to_local()."
+            )
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:

@@ -14,7 +14,13 @@ from gatefuse._quant import Quant
 from gatefuse._spec import Layout, Spec
 from gatefuse.torch import _onnx, _ops
 from gatefuse.torch._autograd import direct_glu
-from gatefuse.torch._dispatch import check_tensors, is_direct, needs_gradient, refuse_gradient
+from gatefuse.torch._dispatch import (
+    check_tensors,
+    has_dtensor,
+    is_direct,
+    needs_gradient,
+    refuse_gradient,
+)
 from gatefuse.torch._fused import Quantized, fused_backward, fused_forward
 from gatefuse.torch._tensors import TORCH
 
@@ -28,6 +34,11 @@ def _forward(
         _onnx.refuse(out=out)
         dtype = None if dtype is None else TORCH.dtype(dtype, "out_dtype")
         return _onnx.activate(spec, gate, up, dtype, extras)
+    if not direct and has_dtensor(gate, up, out):
+        from gatefuse.torch import _sharding_rules
+
+        _sharding_rules.refuse(out=out)
+        return _sharding_rules.forward(_forward, spec, gate, up, dtype, extras)
     if maybe_fused:
         if _fused.is_needed(extras, gate, up):
             return fused_forward(spec, gate, up, out, dtype, extras)
@@ -56,6 +67,11 @@ def _backward(
     also: Also,
     extras: Mapping[str, Any],
 ) -> Any:
+    if has_dtensor(dy, gate, up, *gradient_buffers(out, up is not None)):
+        from gatefuse.torch import _sharding_rules
+
+        _sharding_rules.refuse(out=out, also=also or None)
+        return _sharding_rules.backward(_backward, spec, dy, gate, up, dtype, extras)
     if also or _fused.is_needed(extras, dy, gate, up):
         return fused_backward(spec, dy, gate, up, out, dtype, also, extras)
     dgate, dup = gradient_buffers(out, up is not None)

@@ -12,7 +12,13 @@ from gatefuse._framework import gradient_buffers
 from gatefuse._spec import Spec
 from gatefuse.torch import _onnx, _ops
 from gatefuse.torch._autograd import refuse_second_derivative
-from gatefuse.torch._dispatch import check_tensors, is_direct, needs_gradient, refuse_gradient
+from gatefuse.torch._dispatch import (
+    check_tensors,
+    is_direct,
+    needs_gradient,
+    refuse_dtensors,
+    refuse_gradient,
+)
 from gatefuse.torch._linear import products
 from gatefuse.torch._tensors import TORCH, PyTorch
 
@@ -64,6 +70,7 @@ class _Dispatching(PyTorch):
             return _run(function, spec, inputs, outputs, quants)
         _onnx.refuse(**{function: _onnx.is_exporting()})
         check_tensors(**inputs, **outputs)
+        refuse_dtensors(**inputs, **outputs)
         _operator(
             [tensor.detach() for tensor in inputs.values()],
             list(outputs.values()),

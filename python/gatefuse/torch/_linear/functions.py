@@ -13,7 +13,7 @@ from gatefuse._fused import Also
 from gatefuse._quant import Quant
 from gatefuse._spec import SPLIT, UNGATED, Layout, Spec
 from gatefuse.torch import _onnx
-from gatefuse.torch._dispatch import needs_gradient, refuse_gradient
+from gatefuse.torch._dispatch import has_dtensor, needs_gradient, refuse_dtensors, refuse_gradient
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import calls, checks, layer, overlap
 from gatefuse.torch._linear.operands import PREACT, Mode, Operands
@@ -83,10 +83,15 @@ def _forward(
     if exporting:
         quantized = any(isinstance(each, Quantized) for each in (x, w_gate, w_up))
         _onnx.refuse(quant=quant, out=out, **{"quantized inputs": quantized})
+    sharded = has_dtensor(*tensors)
+    if sharded:
+        from gatefuse.torch import _sharding_rules
+
+        _sharding_rules.refuse(quant=quant, out=out, which_path=isinstance(path, _Question))
     if (
         quant is None
         and not isinstance(path, _Question)
-        and (exporting or needs_gradient(*tensors))
+        and (exporting or sharded or needs_gradient(*tensors))
     ):
         if out is not None or any(isinstance(each, Quantized) for each in (x, w_gate, w_up)):
             refuse_gradient("out" if out is not None else "FP8 operands", *tensors)
@@ -188,6 +193,7 @@ def _backward(
         row_offsets=rows.offsets,
     )
     checks.tensors([name], **{name: gate})
+    refuse_dtensors(dy=dy, w=w, **matrices)
     if source is None and (isinstance(beta, Tensor) or beta != 0):
         raise ValueError("beta is given, but there is no source for it to scale. Pass one.")
     checks.same_dtype(

@@ -9,7 +9,7 @@ from torch import Tensor
 from gatefuse._spec import HALVES, PAIRS, SWAPPED, Spec
 from gatefuse.torch import _onnx
 from gatefuse.torch._autograd import refuse_second_derivative
-from gatefuse.torch._dispatch import is_direct, needs_gradient
+from gatefuse.torch._dispatch import has_dtensor, is_direct, needs_gradient
 from gatefuse.torch._linear import operators
 from gatefuse.torch._linear.operands import FP8, INPUT, NOTHING, PREACT, Mode, Operands
 from gatefuse.torch._linear.operators import KEPT, OPERANDS
@@ -61,15 +61,19 @@ torch.library.register_autograd(
 )
 
 
-def _may_overwrite(ctx: Any) -> bool:
-    """Whether nobody will read the saved gate and up again."""
-    if ctx.mode.keep != PREACT or ctx.mode.returns_preact or torch.compiler.is_compiling():
-        return False
+def is_last_reader(saved: Any) -> bool:
+    """Whether nobody will read this one of a node's raw saved tensors after the node has."""
     # A hook may keep the tensor, or give it to another layer too. Checkpointing's does neither.
-    hook = ctx._raw_saved_tensors[OPERANDS].unpack_hook
+    hook = saved.unpack_hook
     if hook is not None and getattr(hook, "__module__", None) != "torch.utils.checkpoint":
         return False
     return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def _may_overwrite(ctx: Any) -> bool:
+    if ctx.mode.keep != PREACT or ctx.mode.returns_preact or torch.compiler.is_compiling():
+        return False
+    return is_last_reader(ctx._raw_saved_tensors[OPERANDS])
 
 
 class _DirectLayer(torch.autograd.Function):
@@ -98,6 +102,11 @@ def apply(spec: Spec, operands: Operands, mode: Mode) -> Any:
     if _onnx.is_exporting():
         _onnx.refuse(fp8=bool(mode.fp8), return_preact=bool(mode.returns_preact))
         return _onnx.layer(spec, operands)
+    if has_dtensor(*operands):
+        from gatefuse.torch import _sharding_rules
+
+        _sharding_rules.refuse(return_preact=bool(mode.returns_preact))
+        return _sharding_rules.layer(lambda shards: apply(spec, shards, mode), spec, operands)
     if mode.keep != INPUT and not mode.returns_preact and not needs_gradient(*operands):
         mode = Mode(NOTHING, *mode[1:])
     elif _keeps_own_layout(spec, operands, mode):

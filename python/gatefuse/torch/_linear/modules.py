@@ -5,8 +5,11 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from gatefuse._activation import Activation
-from gatefuse.torch._linear import checks
+from gatefuse.torch._dispatch import has_dtensor
+from gatefuse.torch._functional import activate, glu
+from gatefuse.torch._linear import checks, usual_mlp
 from gatefuse.torch._linear.mlp import Save, mlp, mlp_mode
+from gatefuse.torch._linear.operands import Mode
 from gatefuse.torch._linear.path import PathChoice
 
 
@@ -27,7 +30,7 @@ class GatedMLP(nn.Module):
     """down_proj(f(gate_proj(x)) * v(up_proj(x))), or with gated=False down_proj(f(up_proj(x))).
 
     `save`, `chunk_tokens`, `fp8` and `path` are those of `gated_mlp`, and may be changed later as
-    attributes. The three nn.Linear only hold the parameters: their own forward never runs.
+    attributes. The three nn.Linear only hold the parameters, unless one is sharded by its hooks.
     """
 
     def __init__(
@@ -58,10 +61,12 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        mode = mlp_mode(self.save, self.chunk_tokens, self.fp8, self.path)
         for name, layer in (("gate_proj", gate), ("up_proj", up), ("down_proj", down)):
             if layer is not None:
+                if layer._forward_pre_hooks and has_dtensor(layer.weight):
+                    return self._through_the_hooks(x, name, mode)
                 _require_plain(name, layer)
-        mode = mlp_mode(self.save, self.chunk_tokens, self.fp8, self.path)
         if gate is None:
             return mlp(
                 checks.ungated(self.act), x, up.weight, None, down.weight, up.bias, down.bias, mode
@@ -70,6 +75,20 @@ class GatedMLP(nn.Module):
         return mlp(
             spec, x, gate.weight, up.weight, down.weight, (gate.bias, up.bias), down.bias, mode
         )
+
+    def _through_the_hooks(self, x: Tensor, name: str, mode: Mode) -> Tensor:
+        """Those of parallelize_module and fully_shard are what moves the shards."""
+        if mode != usual_mlp.MODE:
+            raise ValueError(
+                f"{name} is sharded by hooks of its own, so its product cannot be fused. Leave "
+                "save, chunk_tokens, fp8 and path at their defaults."
+            )
+        if self.gate_proj is None:
+            hidden = activate(self.up_proj(x), act=self.act)
+        else:
+            hidden = glu(self.gate_proj(x), self.up_proj(x), act=self.act)
+        y: Tensor = self.down_proj(hidden)
+        return y
 
     def extra_repr(self) -> str:
         return f"act={self.act}, save={self.save!r}, fp8={self.fp8}"

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gatefuse._activation import Activation
 from gatefuse._spec import Layout
-from gatefuse.torch._dispatch import check_tensors
+from gatefuse.torch._dispatch import check_tensors, refuse_dtensors
 from gatefuse.torch._linear import checks, layer, matmul
 from gatefuse.torch._linear.operands import PREACT, Mode, Operands
 from gatefuse.torch._linear.path import PathChoice, route_of
@@ -56,6 +56,7 @@ def moe_mlp(
     checks.tensors(list(given), **given)
     checks.tensors([], **given, bias=bias, down_bias=down_bias)
     _check_routing(x, top_k_index, top_k_weights)
+    refuse_dtensors(**given, top_k_index=top_k_index, bias=bias, down_bias=down_bias)
     if w_gate_up.ndim != 3 or w_down.ndim != 3 or len(w_gate_up) == 0:
         raise ValueError(
             f"the weights have shapes {list(w_gate_up.shape)} and {list(w_down.shape)}; each must "

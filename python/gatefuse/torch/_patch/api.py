@@ -42,10 +42,10 @@ class _Plan(NamedTuple):
     bypassed: tuple[tuple[str, nn.Module], ...]
 
     def holds(self, module: nn.Module) -> bool:
-        return all(
-            getattr(module, name) is child and not is_watched(child)
-            for name, child in self.bypassed
-        )
+        for name, child in self.bypassed:
+            if module._modules.get(name) is not child or is_watched(child):
+                return False
+        return True
 
 
 def _new(original: Any) -> nn.Module:

@@ -78,10 +78,13 @@ class Dense(NamedTuple):
 
     def obstacle(self, module: nn.Module) -> str | None:
         """To fusing the products, as things stand now."""
-        layers = [getattr(module, name) for name in self.projections()]
-        if not all(_is_plain(layer) for layer in layers):
+        layers: Any = module._modules  # getattr would take a microsecond for each
+        gate, down = layers[self.gate], layers[self.down]
+        if not (
+            _is_plain(gate) and _is_plain(down) and (self.up is None or _is_plain(layers[self.up]))
+        ):
             return "a projection is wrapped or has hooks"
-        if layers[0].weight.dtype != layers[-1].weight.dtype:
+        if gate.weight.dtype != down.weight.dtype:
             return "the projections differ in dtype"
         if self.dropout is not None:
             dropout = getattr(module, self.dropout)
@@ -96,8 +99,8 @@ class Dense(NamedTuple):
 
     def run(self, module: nn.Module, choice: Choice, save: Save, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        gate, down = getattr(module, self.gate), getattr(module, self.down)
-        up = None if self.up is None else getattr(module, self.up)
+        layers: Any = module._modules
+        gate, up, down = layers[self.gate], layers.get(self.up), layers[self.down]
         obstacle = self.obstacle(module)
         if obstacle is None:
             return gated_mlp(

@@ -43,7 +43,8 @@ def _activations(module: nn.Module) -> Iterator[Activation]:
 
 def _unhooked(module: nn.Module, without: Collection[str] = ()) -> Any:
     """A copy that shares no state with the module but its tensors, and that no hook watches."""
-    twin = copy.copy(module)
+    twin = object.__new__(type(module))  # FSDP's classes cannot be copied
+    vars(twin).update(vars(module))
     for name, value in vars(module).items():
         if isinstance(value, dict):
             vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else copy.copy(value)
