@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench import cpu, gpu, layers, products, quant, report
+from bench import cpu, gpu, layers, models, products, quant, report
 
 CPU_SUITES = {"cpu": cpu.elementwise, "cpu-quant": quant.on_cpu}
 SUITES = {
@@ -25,6 +25,9 @@ SUITES = {
     "fp8": products.fp8,
     "mlp": layers.dense,
     "moe": layers.experts,
+    "training": models.training,
+    "lora": models.lora,
+    "generate": models.decoding,
     **CPU_SUITES,
 }
 
