@@ -1,8 +1,15 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import devices
 import gatefuse
+from gatefuse import _arrays
+
+# JAX would take most of a GPU that PyTorch and other workers share. Sharding needs several devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
 settings.register_profile(
     "seeded",
@@ -23,7 +30,11 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    for fixture, allowed in (("device", None), ("torch_device", ("torch_cpu", "cuda"))):
+    for fixture, allowed in (
+        ("device", None),
+        ("torch_device", ("torch_cpu", "cuda")),
+        ("jax_platform", ("cpu", "cuda")),
+    ):
         if fixture in metafunc.fixturenames:
             params = [
                 pytest.param(name, marks=[pytest.mark.gpu] * (name == "cuda"))
@@ -46,7 +57,7 @@ def pytest_runtest_setup(item):
 def device(request, monkeypatch):
     if request.param == "emulator":
         assert gatefuse.backends()["cuda"].startswith("emulator")
-        monkeypatch.setattr(gatefuse._arrays.NUMPY, "__class__", devices.EmulatedCuda)
+        monkeypatch.setattr(_arrays.NUMPY, "__class__", devices.EmulatedCuda)
     if request.param in ("cpu", "emulator"):
         return devices.NumPyDevice()
     return devices.TorchDevice(request.param.removeprefix("torch_"))

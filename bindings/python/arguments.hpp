@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "../named/structs.hpp"
 #include "gatefuse/gatefuse.hpp"
 #include "openmp.hpp"
 
@@ -21,10 +22,6 @@ inline void read_integers(const nb::tuple& given, Integers& integers) {
   }
 }
 
-inline DLDataType dtype_of(int code) {
-  return {static_cast<uint8_t>(code >> 8), static_cast<uint8_t>(code), 1};
-}
-
 class Tensor {
  public:
   explicit Tensor(nb::handle description) : present_(!description.is_none()) {
@@ -39,7 +36,7 @@ class Tensor {
     tensor_ = {reinterpret_cast<void*>(nb::cast<uintptr_t>(fields[0])),
                device < 0 ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, device},
                static_cast<int32_t>(shape.size()),
-               dtype_of(dtype),
+               named::dtype_of(dtype),
                shape_.data(),
                strides_.data(),
                0};

@@ -3,14 +3,14 @@
 #include <cstring>
 #include <functional>
 
-#include "structs.hpp"
+#include "dictionaries.hpp"
 
 namespace gatefuse::python {
 namespace {
 
 using Call = std::function<gf_status(const gf_context*)>;
 
-Call bind_forward(Structs& structs, const gf_options& options, gf_linear_options& linear) {
+Call bind_forward(named::Structs& structs, const gf_options& options, gf_linear_options& linear) {
   linear.x_scales = structs.scales("x");
   linear.w_scales = structs.scales("w_gate");
   linear.w_up_scales = structs.scales("w_up");
@@ -19,7 +19,7 @@ Call bind_forward(Structs& structs, const gf_options& options, gf_linear_options
                          structs.tensor("w_up"), structs.output("y"), &options, &linear);
 }
 
-Call bind_backward(Structs& structs, gf_options& options, gf_linear_options& linear,
+Call bind_backward(named::Structs& structs, gf_options& options, gf_linear_options& linear,
                    const float& alpha, const float& beta) {
   options.y = structs.output("y");
   linear.x_scales = structs.scales("dy");
@@ -39,7 +39,7 @@ Call bind_backward(Structs& structs, gf_options& options, gf_linear_options& lin
 nb::tuple run_linear_call(bool backward, const nb::dict& tensors, const nb::dict& quants,
                           const nb::tuple& given_options, const nb::tuple& settings,
                           const nb::tuple& given_context, bool run, bool forced) {
-  Structs structs(tensors, quants);
+  Dictionaries structs(tensors, quants);
   gf_options options = read_options(given_options);
   structs.add_side_tensors(options);
   gf::LinearOptions linear;

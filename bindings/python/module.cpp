@@ -88,6 +88,7 @@ NB_MODULE(_native, module) {
   module.def("activations", activations);
   module.def("find_activation", [](const char* name) { return gf::Activation(name).id; });
   module.def("run", run_named_call);
+  module.def("plan", plan_named_call);
   module.def("linear", run_linear_call);
   module.def("backend_info", backend_info);
   module.def("forward", forward, nb::arg(), optional, nb::arg(), nb::arg(), nb::arg());

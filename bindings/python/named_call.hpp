@@ -9,4 +9,8 @@ namespace gatefuse::python {
 size_t run_named_call(const char* function, const nb::dict& tensors, const nb::dict& quants,
                       const nb::tuple& options, const nb::tuple& context);
 
+// Only checks such a call, whose addresses may be null. Returns the bytes of its workspace.
+size_t plan_named_call(const char* function, const nb::dict& tensors, const nb::dict& quants,
+                       const nb::tuple& options);
+
 }  // namespace gatefuse::python

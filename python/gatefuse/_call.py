@@ -64,6 +64,7 @@ class Call:
         self.inputs: dict[str, Any] = {}
         self.outputs: dict[str, Any] = {}
         self.quants: dict[str, list[float]] = {}
+        self.quantized: dict[str, Any] = {}  # the Quantized that each of those describes
         self.read("row_counts", rows.counts, "int32")
         self.read("row_offsets", rows.offsets, "int32")
 
@@ -91,4 +92,4 @@ class Call:
         return array
 
     def run(self) -> None:
-        self.framework.submit(self.function, self.spec, self.inputs, self.outputs, self.quants)
+        self.framework.run_call(self)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from gatefuse import _native
 from gatefuse._activation import DEFINITIONS
 from gatefuse._spec import Spec
+
+if TYPE_CHECKING:
+    from gatefuse._call import Call
 
 Array = TypeVar("Array")
 
@@ -127,11 +130,7 @@ class Framework(ABC, Generic[Array]):
         """Any call, with its tensors by name."""
         views = self.describe_all(inputs, outputs)
         name, like = next(iter(outputs.items()))
-        arguments = (
-            quants,
-            options_of(spec) if spec else (0, (), 0, 0),
-            self.context(views[name][4]),
-        )
+        arguments = quants, options_of(spec), self.context(views[name][4])
         if needed := _native.run(function, views, *arguments):
             workspace = self.empty(like, (needed,), self.named("uint8"))
             views |= self.describe_all({}, {"workspace": workspace})
@@ -139,6 +138,9 @@ class Framework(ABC, Generic[Array]):
 
     # A framework that traces its calls puts an operator in between.
     submit = run
+
+    def run_call(self, call: Call) -> None:
+        self.submit(call.function, call.spec, call.inputs, call.outputs, call.quants)
 
     def check_out_dtype(self, out: Any, dtype: Any) -> None:
         if dtype is not None and out.dtype != self.dtype(dtype, "out_dtype"):
@@ -153,5 +155,7 @@ class Framework(ABC, Generic[Array]):
         return view
 
 
-def options_of(spec: Spec) -> _native.Options:
+def options_of(spec: Spec | None) -> _native.Options:
+    if spec is None:
+        return 0, (), 0, 0
     return DEFINITIONS[spec.act].id, spec.params, spec.layout, spec.block_size

@@ -41,6 +41,15 @@ def run(
     /,
 ) -> int: ...
 
+# Only checks such a call, whose addresses may be 0. Returns the bytes of its workspace.
+def plan(
+    function: str,
+    tensors: dict[str, Tensor],
+    quants: Mapping[str, Sequence[float]],
+    options: Options,
+    /,
+) -> int: ...
+
 # gf_kernel, depth slices, alpha, beta, whether to zero dead rows.
 LinearSettings: TypeAlias = tuple[int, int, float, float, bool]
 # Whether it ran, gf_kernel, depth slices, bytes of "workspace", and why it cannot run or is slower.

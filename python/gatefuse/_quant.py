@@ -152,17 +152,28 @@ def fields(quant: Quant, round_to: int = 0, extra: int = 0) -> list[float]:
     ]
 
 
+def for_given_scale(given: Sequence[float]) -> list[float]:
+    """Those fields without pow2 and min_scale, which only shape a scale that is found."""
+    recipe, dtype, _, layout, block_rows, block_columns, _, *rest = given
+    return [recipe, dtype, 0, layout, block_rows, block_columns, 0, *rest]
+
+
 def data_shape(quant: Quant, shape: Sequence[int]) -> list[int]:
     if quant.dtype == "e2m1" and len(shape) > 0:
         return [*shape[:-1], ceil_div(shape[-1], 2)]
     return list(shape)
 
 
+def group_shape(quant: Quant) -> tuple[int, int]:
+    """The lines, and the values along them, that share a scale of a fixed size."""
+    return quant.block or (1, 32 if quant.recipe == "mx" else 16)
+
+
 def grid_shape(quant: Quant, lines: int, length: int) -> tuple[int, int]:
     """The scales that cover `lines` lines of `length` values."""
     if quant.recipe == "token":
         return lines, 1 if length > 0 else 0
-    height, width = quant.block or (1, 32 if quant.recipe == "mx" else 16)
+    height, width = group_shape(quant)
     return ceil_div(lines, height), ceil_div(length, width)
 
 

@@ -131,6 +131,7 @@ class Quantized(Generic[Array]):
         if scale is not None and not self._transposed:
             self._check_scale_grid(scale.shape, call.rows, name)
         call.quants[name] = _quant.fields(self.quant, extra=int(self._transposed))
+        call.quantized[name] = self
         call.read(name, self._data)
         call.read(f"{name}.scale", self._scale)
         call.read(f"{name}.global_scale", self._global_scale)
@@ -197,6 +198,7 @@ class Quantized(Generic[Array]):
         ):
             raise ValueError(f"out was made for {self.quant}, but quant is {quant}. Leave out out.")
         call.quants[name] = _quant.fields(quant, self.framework.code(dtype))
+        call.quantized[name] = self
         call.write(name, self._data)
         call.write(f"{name}.scale", self._scale)
         call.write(f"{name}.global_scale", self._global_scale)

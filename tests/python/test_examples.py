@@ -28,6 +28,13 @@ def test_transformer_layer():
     assert "differ from stock" in run_python("examples/transformer.py")
 
 
+def test_flax_mlp():
+    report = run_python("examples/flax_mlp.py")
+    losses = re.findall(r"gatefuse ([0-9.]+)", report)
+    assert float(losses[-1]) < 0.5 * float(losses[0])
+    assert "no all-gather" in report
+
+
 def test_training_in_fp8(tmp_path):
     plot = tmp_path / "losses.png"
     report = run_python("examples/train_fp8.py", "--steps=30", f"--plot={plot}")

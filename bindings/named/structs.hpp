@@ -1,21 +1,38 @@
 // Tensors and quants by name, as the structs of the C ABI.
 #pragma once
 
+#include <algorithm>
 #include <deque>
+#include <span>
 #include <string_view>
 
-#include "arguments.hpp"
+#include "gatefuse/gatefuse.h"
 
-namespace gatefuse::python {
+namespace gatefuse::named {
+
+// gf_quant's fields in order, and then one whose meaning depends on the call.
+inline constexpr size_t kQuantFields = 9;
+
+inline DLDataType dtype_of(int code) {
+  return {static_cast<uint8_t>(code >> 8), static_cast<uint8_t>(code), 1};
+}
 
 // Builds the C ABI's structs on demand, and keeps them alive. A name that is absent gives null.
 class Structs {
  public:
-  Structs(const nb::dict& tensors, const nb::dict& quants) {
-    for (const auto [name, description] : tensors)
-      tensors_.emplace_back(nb::cast<const char*>(name), description);
-    for (const auto [name, fields] : quants)
-      quants_.push_back(read_quant(nb::cast<const char*>(name), fields));
+  // The name and the tensor are borrowed.
+  void add_tensor(std::string_view name, const DLTensor* tensor) {
+    tensors_.push_back({name, tensor});
+  }
+
+  void add_quant(std::string_view name, std::span<const double, kQuantFields> fields) {
+    const auto integer = [&](int index) { return static_cast<int32_t>(fields[index]); };
+    const int32_t round_to = integer(7);
+    quants_.push_back(
+        {name,
+         {sizeof(gf_quant), integer(0), integer(1), integer(2), integer(3), integer(4), integer(5),
+          static_cast<float>(fields[6]), round_to != 0 ? dtype_of(round_to) : DLDataType{}},
+         integer(8)});
   }
 
   const DLTensor* tensor(std::string_view name, std::string_view field = "") const {
@@ -48,7 +65,7 @@ class Structs {
     return &outputs_.emplace_back(
         gf_output{sizeof(gf_output), tensor(name), quant(name), tensor(name, ".scale"),
                   tensor(name, ".columnwise_data"), tensor(name, ".columnwise_scale"),
-                  tensor(name, ".global_scale"), quantized ? tensor("given_scale") : nullptr,
+                  tensor(name, ".global_scale"), quantized ? given_scale(name) : nullptr,
                   quantized ? tensor("amax") : nullptr});
   }
 
@@ -76,10 +93,8 @@ class Structs {
 
  private:
   struct NamedTensor {
-    NamedTensor(const char* name, nb::handle description) : name(name), tensor(description) {}
-
     std::string_view name;
-    Tensor tensor;
+    const DLTensor* tensor;
   };
 
   struct NamedQuant {
@@ -88,16 +103,10 @@ class Structs {
     int32_t extra;
   };
 
-  static NamedQuant read_quant(const char* name, nb::handle fields) {
-    const auto integer = [&](int index) {
-      return static_cast<int32_t>(nb::cast<double>(fields[index]));
-    };
-    const int32_t round_to = integer(7);
-    return {
-        name,
-        {sizeof(gf_quant), integer(0), integer(1), integer(2), integer(3), integer(4), integer(5),
-         nb::cast<float>(fields[6]), round_to != 0 ? dtype_of(round_to) : DLDataType{}},
-        integer(8)};
+  // An output's own, or else the one that all share.
+  const DLTensor* given_scale(std::string_view name) const {
+    const DLTensor* const own = tensor(name, ".given_scale");
+    return own != nullptr ? own : tensor("given_scale");
   }
 
   const NamedQuant* find_quant(std::string_view name) const {
@@ -112,4 +121,4 @@ class Structs {
   std::deque<gf_output> outputs_;
 };
 
-}  // namespace gatefuse::python
+}  // namespace gatefuse::named

@@ -1,0 +1,109 @@
+"""Emits the custom call for a task on one device."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gatefuse import _native
+from gatefuse._framework import DTYPE_CODES, INTEGER_CODES, wrong_dtype
+from gatefuse.jax._task import Arrays, Task
+
+_TARGET = "gatefuse"
+_CODES = DTYPE_CODES | INTEGER_CODES
+
+
+def _register() -> None:
+    path = Path(_native.__file__).with_name("libgatefuse_xla.so")
+    if not path.exists():
+        raise ImportError("gatefuse was built with GATEFUSE_JAX=OFF: install it again without.")
+    library = ctypes.CDLL(str(path))
+    for platform, handler in (("cpu", library.gf_xla_cpu), ("CUDA", library.gf_xla_cuda)):
+        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=platform)
+
+
+_register()
+
+
+def describe(shape: Sequence[int], dtype: str, name: str) -> _native.Tensor:
+    """A dense tensor with no address, which is enough to check a call."""
+    if dtype not in _CODES:
+        raise wrong_dtype(name, dtype)
+    strides = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * shape[axis + 1]
+    return 0, tuple(shape), tuple(strides), _CODES[dtype], -1
+
+
+def varying_axes(*trees: Any) -> frozenset[Any]:
+    """The axes of an enclosing shard_map along which any of the arrays differs."""
+    return frozenset().union(
+        *(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(trees))
+    )
+
+
+def vary(tree: Any, axes: frozenset[Any]) -> Any:
+    """Types the arrays as differing along those axes. It moves no data."""
+
+    def cast(x: Array) -> Array:
+        missing = axes - varying_axes(x)
+        return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def _first_contents(task: Task, arrays: Arrays) -> Arrays:
+    """XLA's new buffers hold garbage, and the library skips dead rows."""
+    return {
+        name: jnp.broadcast_to(arrays[name], output.shape)
+        if name in arrays
+        else jnp.zeros(output.shape, output.dtype)
+        for name, output in task.outputs.items()
+        if name in arrays or task.has_experts or task.is_empty()
+    }
+
+
+def launch(task: Task, arrays: Arrays, has_dead_rows: bool = True) -> Arrays:
+    contents = _first_contents(task, arrays)
+    # Some releases of XLA refuse a CUDA graph in which nothing was launched.
+    if task.is_empty():
+        return contents
+    if not has_dead_rows:
+        contents = {name: x for name, x in contents.items() if name in arrays}
+
+    tensors = {
+        name: describe(operand.shape[task.batch_rank :], operand.dtype, name)
+        for name, operand in task.operands.items()
+    }
+    results: dict[str, Any] = {
+        name: jax.ShapeDtypeStruct(output.shape, output.dtype)
+        for name, output in task.outputs.items()
+    }
+    if needed := _native.plan(task.function, tensors, task.quants, task.options):
+        results["workspace"] = jax.ShapeDtypeStruct((needed,), np.uint8)
+
+    inputs = [name for name in task.inputs if name not in task.outputs]
+    places = list(results)
+    aliases = {len(inputs) + index: places.index(name) for index, name in enumerate(contents)}
+    operands = [*(arrays[name] for name in inputs), *contents.values()]
+    activation, params, layout, block_size = task.options
+    fields = [value for quant in task.quants.values() for value in quant]
+    outputs = jax.ffi.ffi_call(_TARGET, list(results.values()), input_output_aliases=aliases)(
+        *operands,
+        function=task.function,
+        inputs=" ".join(inputs),
+        outputs=" ".join(results),
+        quantized=" ".join(task.quants),
+        numbers=np.array([*fields, activation, layout, block_size, *params], np.float64),
+        batch_rank=np.int64(task.batch_rank),
+        threads=np.int64(task.threads),
+        pdl=task.pdl,
+    )
+    return dict(zip(task.outputs, outputs, strict=False))
