@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from bench.timing import Round, in_graph
+from gatefuse._cli.timing import Round, in_graph
 
 _BLOCK_BYTES = 2048  # 16 for each of 128 threads
 

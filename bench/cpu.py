@@ -12,7 +12,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 from bench import peers
 from bench.peers import Contender, Inputs
 from bench.report import Row, row
-from bench.timing import interleave, on_host
+from gatefuse._cli.timing import interleave, on_host
 
 
 def prepare() -> None:

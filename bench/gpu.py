@@ -12,7 +12,7 @@ import gatefuse.torch as gf
 from bench import peers
 from bench.peers import Contender, Inputs
 from bench.report import Row, row
-from bench.timing import Round, in_graph, interleave, on_host
+from gatefuse._cli.timing import Round, in_graph, interleave, on_host
 from tests.cases import MODEL_ACTIVATIONS, UNGATED
 
 SHAPES = [(8192, 14336), (32768, 2048), (65536, 768)]

@@ -13,7 +13,7 @@ import gatefuse.torch as gf
 from bench import peers
 from bench.products import SHAPES, guess, normal
 from bench.report import Row, row
-from bench.timing import interleave, on_host
+from gatefuse._cli.timing import interleave, on_host
 
 Forward = Callable[..., Tensor]
 

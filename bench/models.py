@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import gatefuse.torch as gf
 from bench import peers
 from bench.report import Row, row
-from bench.timing import interleave, on_host
+from gatefuse._cli.timing import interleave, on_host
 
 
 def _config(family: str, *sizes: int, **others: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch import Tensor
 import gatefuse.torch as gf
 from bench import gpu, peers
 from bench.report import FLOOR, Row, row
-from bench.timing import Times, interleave
+from gatefuse._cli.timing import Times, interleave
 from tests.cases import MODEL_ACTIVATIONS
 
 # Tokens, depth and width.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import gatefuse
-from bench.timing import Times
+from gatefuse._cli.timing import Times
 
 Row = dict[str, Any]
 

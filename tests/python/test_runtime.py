@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -57,6 +58,23 @@ def test_cuda_says_why_it_is_unavailable():
     message = run_code(code, CUDA_VISIBLE_DEVICES="")
     assert message.startswith("unavailable: ")
     assert "CPU" in message
+
+
+def test_importing_loads_no_other_package():
+    loaded = run_code("""
+        import sys
+        before = set(sys.modules)
+        import gatefuse
+        print(*{name.partition(".")[0] for name in set(sys.modules) - before})
+    """)
+    assert set(loaded.split()) - sys.stdlib_module_names == {"gatefuse"}
+
+
+def test_every_public_name_is_there():
+    assert dir(gatefuse) == sorted(gatefuse.__all__)
+    assert all(getattr(gatefuse, name) for name in gatefuse.__all__)
+    with pytest.raises(AttributeError, match="no attribute 'gated_mlp'"):
+        gatefuse.gated_mlp  # noqa: B018
 
 
 def test_numpy_calls_load_no_framework_and_no_cuda():

@@ -1,0 +1,3 @@
+from gatefuse._cli import main
+
+main()

@@ -1,0 +1,136 @@
+"""gatefuse bench: checks what it was asked, measures, and reports."""
+
+import io
+import json
+import os
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gatefuse
+from gatefuse._cli import workload
+from gatefuse._cli.terminal import Refusal, obstacle, progress, require, table
+
+Result = dict[str, Any]
+
+_TOKENS = {"cuda": [1, 512, 8192], "cpu": [1, 64]}
+_PLOT_SUFFIXES = ".png", ".svg", ".pdf"
+
+
+def _check_outputs(arguments: Namespace) -> None:
+    """Before the minutes of measuring."""
+    paths = {flag: getattr(arguments, flag) for flag in ("json", "plot")}
+    for flag, path in paths.items():
+        if path is not None and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise Refusal(f"--{flag} is {path}; it must be a file in a folder that can be written.")
+    if paths["plot"] is not None:
+        if paths["plot"].suffix.lower() not in _PLOT_SUFFIXES or paths["plot"] == paths["json"]:
+            suffixes = ", ".join(_PLOT_SUFFIXES)
+            raise Refusal(f"--plot is {paths['plot']}; it must be its own file, one of {suffixes}.")
+        require("matplotlib", "--plot")
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Whole or not at all."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        raise Refusal(f"cannot write {path}: {error.strerror}.") from error
+    finally:
+        if partial.parent.is_dir():
+            partial.unlink(missing_ok=True)
+
+
+def _line(result: Result) -> dict[str, str]:
+    times = {name: time["us"] for name, time in result["times"].items()}
+    line = {"work": result["work"], "tokens": str(result["tokens"])}
+    line |= {f"{name} us": f"{time:,.1f}" for name, time in times.items()}
+    if others := [time for name, time in times.items() if name not in ("gatefuse", "copy")]:
+        line["speed-up"] = f"{min(others) / times['gatefuse']:.2f}x"
+    line["spread"] = f"{result['times']['gatefuse']['spread']:.0%}"
+    return line
+
+
+def _plot(title: str, results: Sequence[Result], suffix: str) -> bytes:
+    figure = require("matplotlib.figure", "--plot").Figure(layout="constrained")
+    works = list(dict.fromkeys(result["work"] for result in results))
+    figure.set_size_inches(10, 1.6 * len(works) + 0.5)
+    figure.suptitle(title, fontsize="medium", wrap=True)
+    colours = {"gatefuse": "C0", "eager": "C1", "compiled": "C2", "copy": "0.7"}
+    for axes, work in zip(figure.subplots(len(works) // 2, 2).flat, works, strict=True):
+        rows = [result for result in results if result["work"] == work]
+        names = list(rows[0]["times"])
+        for index, name in enumerate(names):
+            places = [row + (index + 0.5) / (len(names) + 1) for row in range(len(rows))]
+            shares = [row["times"][name]["us"] / row["times"]["gatefuse"]["us"] for row in rows]
+            axes.bar(places, shares, 1 / (len(names) + 1), label=name, color=colours[name])
+        middle = len(names) / 2 / (len(names) + 1)
+        axes.set_xticks([row + middle for row in range(len(rows))], [row["tokens"] for row in rows])
+        axes.set(title=work, xlabel="tokens", ylabel="time, as a multiple of gatefuse's")
+        axes.margins(y=0.25)
+        axes.legend(fontsize="small", ncols=len(names), loc="upper center")
+    content = io.BytesIO()
+    figure.savefig(content, format=suffix.lstrip(".").lower())
+    return content.getvalue()
+
+
+def _measure(
+    job: workload.Workload, device: str, arguments: Namespace, results: list[Result]
+) -> None:
+    from gatefuse._cli import measure
+
+    counts, works = arguments.tokens or _TOKENS[device], measure.works(job)
+    for tokens in counts:
+        times = measure.measure(job, tokens, arguments.dtype, device, arguments.compile)
+        for work in works:
+            progress(f"{len(results) + 1} of {len(counts) * len(works)}: {work}, {tokens} tokens")
+            results.append({"work": work, "tokens": tokens, "times": next(times)})
+
+
+def _report(setting: Mapping[str, Any], results: Sequence[Result], arguments: Namespace) -> None:
+    title = ", ".join(f"{key} {value}" for key, value in setting.items() if value is not None)
+    print(f"{title}\nMedians of wall-clock time, Python included.\n")
+    print(table([_line(result) for result in results]), flush=True)
+    if arguments.json is not None:
+        _write(arguments.json, json.dumps({**setting, "results": results}, indent=1).encode())
+    if arguments.plot is not None:
+        _write(arguments.plot, _plot(title, results, arguments.plot.suffix))
+
+
+def run(arguments: Namespace) -> int:
+    job = workload.read(arguments)
+    _check_outputs(arguments)
+    api, torch = require("gatefuse.torch", "this command"), require("torch", "this command")
+    device = arguments.device or ("cpu" if obstacle("cuda") else "cuda")
+    if reason := obstacle(device):
+        raise Refusal(f"{device} is unavailable: {reason}")
+    params = ",".join(f"{key}={value:g}" for key, value in job.act.params.items())
+    setting = {
+        "act": f"{job.act.name}:{params}".rstrip(":"),
+        "width": job.width,
+        "depth": job.depth,
+        "dtype": arguments.dtype,
+        "device": f"{device} ({gatefuse.backends()[device]})",
+        "threads": api.get_num_threads() if device == "cpu" else None,
+        "gatefuse": gatefuse.__version__,
+        "torch": str(torch.__version__),
+    }
+    results: list[Result] = []
+    try:
+        _measure(job, device, arguments, results)
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
+            raise
+        raise Refusal(
+            f"{device} has too little memory for this shape. Use fewer tokens."
+        ) from error
+    finally:
+        progress("")
+        # Each token count's results are whole, so what is done outlives a failure or Ctrl-C.
+        per_count = 4 if job.depth else 2
+        if done := results[: len(results) // per_count * per_count]:
+            _report(setting, done, arguments)
+    return 0

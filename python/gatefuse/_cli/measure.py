@@ -1,0 +1,95 @@
+"""Times one workload at one token count: gatefuse, PyTorch's own operators, and a copy."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import gatefuse.torch as gf
+from gatefuse._cli.timing import Call, Times, interleave, on_host
+from gatefuse._cli.workload import Workload
+from gatefuse.torch._onnx import FORMULAS
+
+Function = Callable[..., Tensor]
+
+_ROUND_MICROSECONDS = 30_000
+
+
+def _time(calls: Mapping[str, Call], device: str) -> Times:
+    synchronize: Call = torch.cuda.synchronize if device == "cuda" else lambda: None
+    rounds = {}
+    for name, call in calls.items():
+        once = on_host(call, 1, synchronize)()
+        rounds[name] = on_host(call, max(int(_ROUND_MICROSECONDS / once), 1), synchronize)
+    return interleave(rounds, 5)
+
+
+def _step(function: Function, inputs: Sequence[Tensor], dy: Tensor) -> Any:
+    return torch.autograd.grad(function(*inputs), inputs, dy)
+
+
+def _contenders(ours: Function, theirs: Function | None, compile: bool) -> dict[str, Function]:
+    """A custom activation has no formula in PyTorch."""
+    contenders = {"gatefuse": ours} | ({} if theirs is None else {"eager": theirs})
+    if theirs is not None and compile:
+        torch.compiler.reset()  # past a few shapes it would fall back on eager without a word
+        contenders["compiled"] = torch.compile(theirs, fullgraph=True, dynamic=False)
+    return contenders
+
+
+def works(workload: Workload) -> list[str]:
+    names = ["activation", "MLP"] if workload.depth else ["activation"]
+    return [f"{name} {passes}" for name in names for passes in ("forward", "forward+backward")]
+
+
+def measure(
+    workload: Workload, tokens: int, dtype: str, device: str, compile: bool
+) -> Iterator[Times]:
+    """For each of `works`, in order."""
+    act, width, depth = workload
+
+    def normal(*shape: int, sigma: float = 1.0) -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device).normal_(0, sigma)
+
+    def both_passes(
+        contenders: Mapping[str, Function], inputs: list[Tensor], dy: Tensor, moved: Sequence[int]
+    ) -> Iterator[Times]:
+        """`moved` counts the tensors like dy that each must read or write; 0 for no copy."""
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        for backward, count in enumerate(moved):
+            calls: dict[str, Call] = {
+                name: functools.partial(_step, each, leaves, dy)
+                if backward
+                else functools.partial(each, *inputs)
+                for name, each in contenders.items()
+            }
+            if count:
+                calls["copy"] = normal(count * dy.numel() // 2 + 1).clone
+            yield _time(calls, device)
+
+    def eager(gate: Tensor, up: Tensor) -> Tensor:
+        return FORMULAS[act.name](gate, up, *act.params.values())
+
+    def eager_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+        return F.linear(eager(F.linear(x, w_gate), F.linear(x, w_up)), w_down)
+
+    known = act.name in FORMULAS
+    yield from both_passes(
+        _contenders(functools.partial(gf.glu, act=act), eager if known else None, compile),
+        [normal(tokens, width, sigma=2) for _ in range(2)],
+        normal(tokens, width),
+        (3, 8),
+    )
+    if depth is not None:
+        shapes = (width, depth), (width, depth), (depth, width)
+        yield from both_passes(
+            _contenders(
+                functools.partial(gf.gated_mlp, act=act), eager_mlp if known else None, compile
+            ),
+            [normal(tokens, depth), *(normal(*shape, sigma=shape[1] ** -0.5) for shape in shapes)],
+            normal(tokens, depth),
+            (0, 0),
+        )

@@ -1,0 +1,67 @@
+"""Times contenders in interleaved rounds, since a card slows as it heats and a CPU is shared."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+Round = Callable[[], float]  # runs one, and returns the microseconds for each call
+Times = dict[str, dict[str, float]]
+
+
+def interleave(contenders: Mapping[str, Round], rounds: int = 9) -> Times:
+    """Each contender's median, and its interquartile range as a share of that."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for index in range(rounds + 1):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            samples[name].append(contenders[name]())
+    times = {}
+    for name, values in samples.items():
+        low, median, high = statistics.quantiles(values[1:])  # the first round warms up
+        times[name] = {"us": round(median, 3), "spread": round((high - low) / median, 3)}
+    return times
+
+
+def in_graph(calls: Sequence[Call]) -> Round:
+    """GPU time alone. Each output outlives the next call, so the two never share memory."""
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        previous = None
+        for call in calls:
+            previous = call()  # noqa: F841
+        graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    def run() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # keeps the GPU busy while the timed replay is queued
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1000 / len(calls)
+
+    return run
+
+
+def on_host(call: Call, repeats: int, synchronize: Call = lambda: None) -> Round:
+    """Wall-clock time, with the cost of the call from Python."""
+
+    def run() -> float:
+        call()
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        synchronize()
+        return (time.perf_counter() - start) * 1e6 / repeats
+
+    return run

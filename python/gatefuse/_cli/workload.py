@@ -1,0 +1,104 @@
+"""What `gatefuse bench` is asked to time: from its flags, and from a model's config."""
+
+import json
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gatefuse._activation import Activation
+from gatefuse._cli.terminal import Refusal, require
+
+# The names of transformers that are not aliases of ours.
+_ACTIVATIONS = {"gelu": "gelu_erf", "gelu_python": "gelu_erf"} | dict.fromkeys(
+    ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"
+)
+
+
+class Workload(NamedTuple):
+    act: Activation
+    width: int
+    depth: int | None
+
+
+def _parse_act(text: str) -> Activation:
+    name, _, rest = text.partition(":")
+    try:
+        pairs = [each.split("=") for each in rest.split(",") if each]
+        params = {key.strip(): float(value) for key, value in pairs}
+    except ValueError as error:
+        raise Refusal(
+            f"--act is {text!r}; write its parameters as in fatrelu:threshold=0.1"
+        ) from error
+    try:
+        return Activation(name, **params)
+    except (ValueError, TypeError) as error:
+        advice = str(error).partition(" Pass act=")
+        raise Refusal(advice[0] + f" Write {name}:NAME=VALUE." * bool(advice[1])) from error
+
+
+def _find_config(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.exists() or path.suffix == ".json" or source.count("/") > 1:
+        return path / "config.json" if path.is_dir() else path
+    hub = require("huggingface_hub", f"{source} is no file, and a name on the hub")
+    try:
+        return Path(hub.hf_hub_download(source, "config.json"))
+    except Exception as error:  # its errors have no common base
+        raise Refusal(
+            f"{source} is no file, and did not come from the hub ({type(error).__name__})."
+        ) from error
+
+
+def _read_config(source: str) -> dict[str, Any]:
+    path = _find_config(source)
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or f"it is not JSON: {error}"
+        raise Refusal(f"cannot read {path}: {reason}.") from error
+    if not isinstance(config, dict):
+        raise Refusal(f"{path} holds a {type(config).__name__}, which is no model's config.")
+    nested = config.get("text_config")
+    return config | nested if isinstance(nested, dict) else config
+
+
+def _size(config: Mapping[str, Any], flag: str, *keys: str) -> int:
+    for key in keys:
+        if (value := config.get(key)) is not None:
+            if type(value) is not int or value < 1:
+                raise Refusal(f"the config's {key} is {value!r}, not one size. Pass {flag}.")
+            return value
+    raise Refusal(f"the config has none of {', '.join(keys)}. Pass {flag}.")
+
+
+def _activation_of(config: Mapping[str, Any]) -> Activation:
+    if config.get("model_type") == "gpt_oss":  # whose hidden_act says silu
+        return _parse_act(
+            f"clamped_silu:limit={config.get('swiglu_limit', 7)},alpha=1.702,offset=1"
+        )
+    for key in ("hidden_activation", "hidden_act", "dense_act_fn"):
+        if isinstance(name := config.get(key), str):
+            if name == "silu" and config.get("swiglu_limit"):
+                return _parse_act(f"clamped_silu:limit={config['swiglu_limit']}")
+            try:
+                return Activation(_ACTIVATIONS.get(name, name))
+            except ValueError as error:
+                raise Refusal(f"the config's {key} is {name!r}. Pass --act.") from error
+    raise Refusal("the config names no activation. Pass --act.")
+
+
+def read(arguments: Namespace) -> Workload:
+    """A flag overrides the config. For a mixture of experts, this is one expert."""
+    act = None if arguments.act is None else _parse_act(arguments.act)
+    if arguments.config is None:
+        if arguments.width is None:
+            raise Refusal("give a shape with --width, or a model with --config.")
+        return Workload(act or Activation("silu"), arguments.width, arguments.depth)
+    config = _read_config(arguments.config)
+    widths = "moe_intermediate_size", "intermediate_size", "d_ff"
+    return Workload(
+        act or _activation_of(config),
+        arguments.width or _size(config, "--width", *widths),
+        arguments.depth or _size(config, "--depth", "hidden_size", "d_model"),
+    )

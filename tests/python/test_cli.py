@@ -1,0 +1,205 @@
+"""The `gatefuse` command."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import gatefuse
+import gatefuse.torch
+import oracle
+from cases import ACTIVATIONS, inputs
+from gatefuse import Activation
+from gatefuse._activation import DEFINITIONS
+from gatefuse._cli import _parser, check, formula, main, measure, workload
+from processes import run_code, run_python
+
+SMALL = "bench", "--width", "16", "--tokens", "2", "--device", "cpu"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Returns the exit status, and what was printed to stdout and to stderr."""
+    monkeypatch.setattr(measure, "_ROUND_MICROSECONDS", 1)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(each) for each in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_info_says_why_a_back_end_is_unavailable():
+    printed = run_python("-m", "gatefuse", "info", CUDA_VISIBLE_DEVICES="")
+    lines = dict(line.split(maxsplit=1) for line in printed.splitlines())
+    assert lines["gatefuse"] == gatefuse.__version__
+    assert lines["cpu"] == gatefuse.backends()["cpu"]
+    assert lines["cuda"].startswith("unavailable: ")
+    assert lines["activations"].split() == gatefuse.activations()
+
+
+@pytest.mark.parametrize("act", ACTIVATIONS)
+def test_the_stated_formulas_are_the_oracles(act):
+    """The docs show the same texts."""
+    dy, gate, up = inputs(4000, np.float64)
+    gate[:5] = up[5:10] = [0, 1.25, -1.25, 7, -9]
+    definition = DEFINITIONS[act.name]
+    f = formula.evaluate(definition.gate_formula, gate, act.params)
+    v = formula.evaluate(definition.up_formula or "x", up, act.params)
+    got = f.value * v.value, dy * f.slope * v.value, dy * f.value * v.slope
+    wanted = oracle.forward(act, gate, up), *oracle.backward(act, dy, gate, up)
+    for ours, exact in zip(got, wanted, strict=True):
+        assert np.all(np.abs(ours - exact.value) <= 1e-9 * exact.size)
+
+
+@pytest.mark.parametrize("text", ["x +", "gamma(x)", "x % 2", "y", "x.real"])
+def test_a_formula_that_cannot_be_read_is_skipped(run, monkeypatch, text):
+    custom = DEFINITIONS["relu"]._replace(gate_formula=text)
+    monkeypatch.setattr(check, "DEFINITIONS", {"relu": custom, "silu": DEFINITIONS["silu"]})
+    status, printed, _ = run("check", "--device", "cpu")
+    assert (status, printed.splitlines()[-1]) == (0, "7 passed, 1 skipped")
+
+
+def test_check_passes(run, torch_device):
+    status, printed, _ = run("check", "--device", torch_device)
+    assert status == 0, printed
+    assert printed.count("passed: ") >= len(DEFINITIONS) + 6
+
+
+def one_wrong_element(result, factor):
+    values = result[-1] if isinstance(result, tuple) else result
+    flat = values.reshape(-1)
+    flat[int(abs(flat).argmax())] *= factor
+    return result
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "factor", "failures"),
+    [
+        (gatefuse, "glu_backward", 1.0002, len(DEFINITIONS)),
+        (gatefuse, "glu_backward", np.nan, len(DEFINITIONS)),
+        (gatefuse.Quantized, "dequantize", 0.7, 5),
+        (gatefuse.torch, "gated_linear", 1.02, 1),
+    ],
+)
+def test_check_notices_one_wrong_element(run, monkeypatch, owner, name, factor, failures):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: one_wrong_element(original(*a, **k), factor))
+    status, printed, _ = run("check", "--device", "cpu")
+    assert (status, printed.count("FAILED: ")) == (1, failures)
+
+
+def test_bench_reports_in_three_forms(run, torch_device, tmp_path):
+    status, printed, progress = run(
+        *("bench", "--width", 16, "--depth", 8, "--tokens", 1, 5, "--device", torch_device),
+        *("--act", "situ:beta1=4,beta2=25", "--dtype", "float32"),
+        *("--json", tmp_path / "a.json", "--plot", tmp_path / "a.png"),
+    )
+    assert (status, progress.count(" of 8: ")) == (0, 8)
+    saved = json.loads((tmp_path / "a.json").read_text())
+    assert [saved[key] for key in ("act", "width", "depth")] == ["situ:beta1=4,beta2=25", 16, 8]
+    assert [row["tokens"] for row in saved["results"]] == [1] * 4 + [5] * 4
+    assert list(saved["results"][0]["times"]) == ["gatefuse", "eager", "copy"]
+    for row, line in zip(saved["results"], printed.splitlines()[-8:], strict=True):
+        assert line.startswith(row["work"])
+        assert f"{row['times']['eager']['us']:,.1f}" in line
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_bench_can_compile_the_peer(run):
+    assert "compiled us" in run(*SMALL, "--compile")[1]
+
+
+def test_bench_keeps_what_it_measured_before_memory_ran_out(run, tmp_path):
+    status, _, message = run(*SMALL, "--tokens", 2, 2**44, "--json", tmp_path / "a.json")
+    assert status == 2
+    assert message.endswith("too little memory for this shape. Use fewer tokens.\n")
+    assert len(json.loads((tmp_path / "a.json").read_text())["results"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "act", "width", "depth"),
+    [
+        ("llama", Activation("silu"), 11008, 4096),
+        ("gemma3", Activation("gelu_tanh"), 9216, 2304),
+        ("modernbert", Activation("gelu_erf"), 1152, 768),
+        ("qwen3_moe", Activation("silu"), 768, 2048),
+        ("t5", Activation("relu"), 2048, 512),
+        ("gpt_oss", Activation("clamped_silu", limit=7, alpha=1.702, offset=1), 2880, 2880),
+    ],
+)
+def test_real_configs(tmp_path, family, act, width, depth):
+    pytest.importorskip("transformers").AutoConfig.for_model(family).save_pretrained(tmp_path)
+
+    def read(*arguments):
+        return workload.read(_parser().parse_args(["bench", "--config", *map(str, arguments)]))
+
+    assert read(tmp_path) == (act, width, depth)
+    file = tmp_path / "config.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")  # as Notepad saves it
+    assert read(file, "--width", 8, "--act", "GLU") == (Activation("sigmoid"), 8, depth)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config", "message"),
+    [
+        (["bench"], None, "give a shape with --width"),
+        (["bench", "--width", "0"], None, "'0' is not a positive whole number"),
+        ([*SMALL, "--act", "gelu"], None, "gelu_erf, gelu_tanh"),
+        ([*SMALL, "--act", "situ"], None, "needs its parameter beta1, which has no default. Write"),
+        ([*SMALL, "--act", "situ:4"], None, "write its parameters as in"),
+        ([*SMALL, "--json", "missing/a.json"], None, "--json is missing/a.json"),
+        ([*SMALL, "--plot", "a.bmp"], None, "one of .png, .svg, .pdf"),
+        (["bench", "--config", "missing.json"], None, "cannot read missing.json: No such file"),
+        (["bench"], "{", "it is not JSON"),
+        (["bench"], "[]", "holds a list"),
+        (["bench"], '{"hidden_act": "xielu"}', "hidden_act is 'xielu'. Pass --act."),
+        (["bench"], '{"hidden_act": "silu"}', "none of moe_intermediate_size"),
+        (["bench"], '{"hidden_act": "silu", "d_ff": [1, 2]}', "d_ff is [1, 2], not one size"),
+    ],
+)
+def test_bad_input_names_its_cause(run, tmp_path, monkeypatch, arguments, config, message):
+    monkeypatch.chdir(tmp_path)
+    if config is not None:
+        (tmp_path / "config.json").write_text(config)
+        arguments = [*arguments, "--config", tmp_path]
+    status, printed, error = run(*arguments)
+    assert (status, printed) == (2, "")
+    assert message in error
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+@pytest.mark.parametrize("command", [["check"], SMALL])
+def test_a_device_that_was_asked_for_must_be_there(run, command):
+    status, _, error = run(*command, "--device", "cuda")
+    assert status == 2
+    assert "cuda is unavailable: " in error
+
+
+def test_without_matplotlib_nothing_is_measured(run, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert run(*SMALL, "--plot", tmp_path / "a.png") == (
+        2,
+        "",
+        "gatefuse bench: --plot needs matplotlib: pip install matplotlib\n",
+    )
+
+
+def test_without_pytorch():
+    printed = run_code("""
+        import contextlib, sys
+        sys.modules["torch"], sys.stderr = None, sys.stdout
+        from gatefuse._cli import main
+        for command in ("info", "check --device cpu", "bench --width 8"):
+            with contextlib.suppress(SystemExit):
+                main(command.split())
+    """)
+    assert printed.splitlines()[-3:] == [
+        "  unfused product   skipped: a product needs torch: pip install torch",
+        f"{len(DEFINITIONS) + 5} passed, 1 skipped",
+        "gatefuse bench: this command needs torch: pip install torch",
+    ]
