@@ -8,7 +8,7 @@ export PATH := $(VENV)/bin:$(PATH)
 CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo 90a-real)
 export CUDAARCHS
 
-.PHONY: demo test test-full test-gpu lint format bench build sanitized clean
+.PHONY: demo test test-full test-ggml test-gpu lint format bench bench-ggml build sanitized clean
 
 demo: $(VENV)/.demo build
 	python examples/demo.py
@@ -19,15 +19,22 @@ test: $(VENV)/.test build sanitized
 	tools/sanitized_pytest.sh
 	pytest -n 2
 
-test-full: test
+test-full: test test-ggml
 	tools/test_wheels.sh
 	tools/test_cutlass.sh
+
+test-ggml: $(VENV)/.test build
+	tools/test_ggml.sh $(ARGS)
 
 test-gpu: $(VENV)/.test build
 	tools/test_gpu.sh build/python/tests/cpp tests/gpu_record.txt
 
 bench: $(VENV)/.demo build
 	python -m bench $(ARGS)
+
+bench-ggml: $(VENV)/.test build
+	tools/test_ggml.sh --build
+	python -m bench.ggml $(ARGS)
 
 lint: $(VENV)/.test build sanitized
 	tools/lint.sh

@@ -21,10 +21,11 @@ tidy() {
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-unknown-warning-option "$@" \
     2> >(grep -v 'warnings\? generated' >&2)
 }
-units -v '^bindings/|^examples/cutlass/|^src/cuda/sm90/|^tests/cpp/.*\.cu$' | tidy -p build/sanitized
+ggml_units='^(bindings|tests)/ggml/|^examples/ggml'
+units -v "$ggml_units"'|^bindings/|^examples/cutlass/|^src/cuda/sm90/|^tests/.*\.cu$' | tidy -p build/sanitized
 # GPU-only tests are host code but for a few lines, so the toolkit's headers read them as C++.
 if nvcc=$(command -v nvcc); then
-  for unit in $(units '^tests/cpp/.*\.cu$'); do
+  for unit in $(units '^tests/.*\.cu$'); do
     clang-tidy --quiet "$unit" -- -x c++ -std=c++20 -Iinclude -Isrc -DGF_NO_UNROLL \
       -isystem "$(dirname "$nvcc")/../include" -include device_launch_parameters.h \
       '-D__nanosleep(ns)=(void)(ns)'
@@ -39,4 +40,9 @@ if nvcc=$(command -v nvcc); then
     -isystem "$cutlass" -isystem "$(dirname "$nvcc")/../include" \
     -isystem "$(dirname "$nvcc")/../include/cccl" -include device_launch_parameters.h
 fi
-units '^bindings/' | tidy -p build/python
+units '^bindings/' | grep -v -E "$ggml_units" | tidy -p build/python
+# The last folder is where CMake puts DLPack on a system that has none.
+llama_cpp=$(tools/test_ggml.sh --source)
+units "$ggml_units" | xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- -std=c++20 -Iinclude \
+  -DGATEFUSE_GGML_{VERSION,COMMIT}='"0"' -isystem"$llama_cpp"/{include,ggml/include,ggml/src} \
+  -isystem build/python/_deps/dlpack-src/include 2> >(grep -v 'warnings\? generated' >&2)

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bench import report
+from bench import ggml_report, report
 from gatefuse._activation import DEFINITIONS
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"(<!-- table: ([a-z-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+BLOCK = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def definitions() -> str:
@@ -73,6 +73,7 @@ SUMMARIES: dict[str, Callable[[list[report.Row]], str]] = {
     "linear-sweep": lambda rows: ranges(rows, ["tokens"], "work", report.speedup),
     "cpu": lambda rows: ranges(rows, ["work", "act"], "dtype", report.speedup),
     "cpu-quant": lambda rows: ranges(rows, ["recipe"], "work", report.speedup),
+    **ggml_report.TABLES,
 }
 
 

@@ -29,7 +29,7 @@ class Activator {
   static void run(const Strip& given) {
     const Strip strip = given;  // a copy, which no store can change
     const int64_t end = strip.count * Format::kBytes;
-    if constexpr (has_exponential(Definition::kInfo.gate)) {
+    if constexpr (kTwoLoops) {
       for (int64_t at = 0; at < end; at += kBatchBytes)
         run_batch(strip, at, min_of<int64_t>(end - at, kBatchBytes));
     } else {
@@ -44,6 +44,9 @@ class Activator {
   using F32 = Codec<Dtype::kF32>;
   static constexpr bool kBackward = kDirection == Direction::kBackward;
   static constexpr int kRealBytes = kRealLanes * Format::kBytes;
+  // The FP32 forward pass has so little to do after f that a second loop costs it up to 10%.
+  static constexpr bool kTwoLoops =
+      has_exponential(Definition::kInfo.gate) && (kBackward || Format::kBytes == 2);
   static constexpr int kBatch = 512;  // elements; the `cpu` benchmark chose it
   static constexpr int kBatchBytes = kBatch * Format::kBytes;
 
