@@ -140,7 +140,11 @@ def test_functions_against_the_real_liger(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*MODULES, "LigerExperts"])
-def test_modules_against_the_real_liger(name):
+def test_modules_against_the_real_liger(name, monkeypatch):
+    # Trying all of Liger's tile sizes would take minutes.
+    tuner = pytest.importorskip("triton.runtime").Autotuner
+    prune = tuner.prune_configs
+    monkeypatch.setattr(tuner, "prune_configs", lambda *arguments: prune(*arguments)[:1])
     dtype, tolerance = (torch.bfloat16, 2**-5) if name in OWN_PRODUCTS else (torch.float32, 1e-5)
     real = build(pytest.importorskip("liger_kernel.transformers"), name, "cuda").to(dtype)
     ours = build(liger, name, "cuda").to(dtype)

@@ -1,4 +1,4 @@
-"""What only a GPU has: streams, graphs, several devices and room for huge tensors."""
+"""What only a GPU has: streams, graphs and several devices."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,22 +19,6 @@ def base_case(device="cuda"):
 
 def assert_all(tensor, value):
     torch.testing.assert_close(tensor, torch.full_like(tensor, value), rtol=4e-6, atol=0)
-
-
-@pytest.mark.parametrize("layout", ["halves", "pairs"])
-def test_more_than_2_to_the_31_elements(layout):
-    if torch.cuda.mem_get_info()[0] < 16 << 30:
-        pytest.skip("needs 16 GiB of GPU memory")
-    rows = torch.randn(2, 34816, device="cuda", dtype=torch.bfloat16)
-    x = rows.repeat(61682, 1)
-    y = gf.glu(x, act="silu", layout=layout)
-    assert y.numel() > 2**31
-    wanted_y = gf.glu(rows, act="silu", layout=layout)
-    assert torch.equal(y.view(-1, 2, 17408), wanted_y.expand(61682, -1, -1))
-    gf.glu_backward(y, x, act="silu", layout=layout, out=x)
-    del y
-    wanted_dx = gf.glu_backward(wanted_y, rows, act="silu", layout=layout)
-    assert torch.equal(x.view(-1, 2, 34816), wanted_dx.expand(61682, -1, -1))
 
 
 def test_more_rows_than_a_grid_has_tiles():

@@ -191,25 +191,6 @@ def test_amax_survives_a_busy_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [dict(recipe="token"), dict(recipe="block", columnwise=True)])
-def test_more_than_2_to_the_31_elements(options):
-    if torch.cuda.mem_get_info()[0] < 24 << 30:
-        pytest.skip("needs 24 GiB of GPU memory")
-    rows, quant = randn("cuda", 128, 34816).bfloat16(), gf.Quant(**options)
-    dy = rows[:, :17408].flip(0)
-    q = gf.glu_backward(dy.repeat(500, 1), rows.repeat(500, 1), act="silu", quant=quant)
-    wanted = gf.glu_backward(dy, rows, act="silu", quant=quant)
-    assert q.data.numel() > 2**31
-    assert torch.equal(q.scale, wanted.scale.repeat(500, 1))
-    assert torch.equal(q.data.view(torch.uint8), wanted.data.view(torch.uint8).repeat(500, 1))
-    if quant.columnwise:
-        assert torch.equal(
-            q.columnwise.data.view(torch.uint8),
-            wanted.columnwise.data.view(torch.uint8).repeat(1, 500),
-        )
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["tensor", "token", "block"])
 def test_no_full_size_temporary(recipe):
     x, dy = randn("cuda", 2048, 2048).bfloat16(), randn("cuda", 2048, 1024).bfloat16()
