@@ -44,5 +44,10 @@ class DirectGlu(torch.autograd.Function):
     backward = staticmethod(_gradients)
 
 
-# Function.apply first spends microseconds on functorch's transforms, which is_direct has ruled out.
-direct_glu: Callable[..., Tensor] = super(torch.autograd.Function, DirectGlu).apply
+def bare_apply(function: Any) -> Callable[..., Tensor]:
+    """Function.apply spends microseconds on functorch's transforms, which is_direct rules out."""
+    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply
+    return apply
+
+
+direct_glu = bare_apply(DirectGlu)

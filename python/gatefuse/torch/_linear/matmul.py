@@ -9,7 +9,7 @@ from torch import Tensor
 from gatefuse._call import LiveRows
 
 DENSE = LiveRows(None, None)
-_MOST_GROUPS = 1022  # that torch._grouped_mm takes, less one for the rows before the first expert
+MOST_GROUPS = 1022  # that torch._grouped_mm takes, less one for the rows before the first expert
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def _has_grouped_kernel(a: Tensor, b: Tensor, experts: int) -> bool:
         a.is_cuda
         and a.dtype == torch.bfloat16
         and torch.cuda.get_device_capability(a.device)[0] in (9, 10)
-        and experts <= _MOST_GROUPS
+        and experts <= MOST_GROUPS
         and min(a.numel(), b.numel()) > 0
         and _is_aligned(a)
         and _is_aligned(b)

@@ -9,7 +9,7 @@ from gatefuse import _fused
 from gatefuse._activation import Activation
 from gatefuse._call import LiveRows
 from gatefuse._spec import Layout, Spec
-from gatefuse.torch._linear import checks, layer, usual_mlp
+from gatefuse.torch._linear import checks, layer, shortcuts, usual_mlp
 from gatefuse.torch._linear.fp8_steps import BLOCK
 from gatefuse.torch._linear.functions import Bias
 from gatefuse.torch._linear.operands import FP8, INPUT, SAVES, Mode, Operands
@@ -22,7 +22,7 @@ def mlp_mode(save: Save, chunk_tokens: int | None, fp8: bool, path: PathChoice) 
     if not isinstance(save, str) or save not in SAVES:
         raise ValueError(f"save is {save!r}; it must be 'preact', 'fp8' or 'input'.")
     if (save, chunk_tokens, fp8, path) == ("preact", None, False, "auto"):
-        return usual_mlp.MODE
+        return shortcuts.MODE
     if chunk_tokens is not None and (save != "input" or operator.index(chunk_tokens) < 1):
         raise ValueError(
             f"chunk_tokens is {chunk_tokens}; it must be positive, and goes with save='input'."
@@ -42,7 +42,7 @@ def mlp(
     )
     x, w_gate, w_up, gate_bias, up_bias, w_down, down_bias = given
     unbiased = gate_bias is None and up_bias is None and down_bias is None
-    if unbiased and mode == usual_mlp.MODE and usual_mlp.takes(spec, x, w_gate, w_up, w_down):
+    if unbiased and mode == shortcuts.MODE and usual_mlp.takes(spec, x, w_gate, w_up, w_down):
         return usual_mlp.run(spec, x, w_gate, w_up, w_down)
 
     names = "x", "w_gate", "w_up", "gate_bias", "up_bias", "w_down", "down_bias"

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from gatefuse._activation import Activation
 from gatefuse.torch._dispatch import has_dtensor
 from gatefuse.torch._functional import activate, glu
-from gatefuse.torch._linear import checks, usual_mlp
+from gatefuse.torch._linear import checks, shortcuts
 from gatefuse.torch._linear.mlp import Save, mlp, mlp_mode
 from gatefuse.torch._linear.operands import Mode
 from gatefuse.torch._linear.path import PathChoice
@@ -78,7 +78,7 @@ class GatedMLP(nn.Module):
 
     def _through_the_hooks(self, x: Tensor, name: str, mode: Mode) -> Tensor:
         """Those of parallelize_module and fully_shard are what moves the shards."""
-        if mode != usual_mlp.MODE:
+        if mode != shortcuts.MODE:
             raise ValueError(
                 f"{name} is sharded by hooks of its own, so its product cannot be fused. Leave "
                 "save, chunk_tokens, fp8 and path at their defaults."

@@ -1,12 +1,13 @@
 """A mixture-of-experts layer, after its router."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gatefuse._activation import Activation
 from gatefuse._spec import Layout
 from gatefuse.torch._dispatch import check_tensors, refuse_dtensors
-from gatefuse.torch._linear import checks, layer, matmul
+from gatefuse.torch._linear import checks, layer, matmul, routing, usual_moe
 from gatefuse.torch._linear.operands import PREACT, Mode, Operands
 from gatefuse.torch._linear.path import PathChoice, route_of
 
@@ -52,6 +53,11 @@ def moe_mlp(
     """
     spec = checks.gated_weights(act, layout, False)
     x, w_gate_up, w_down, bias, down_bias = checks.autocast(x, w_gate_up, w_down, bias, down_bias)
+    tensors = x, w_gate_up, w_down, top_k_index, top_k_weights
+    usual = bias is None and down_bias is None and not transposed and path == "auto"
+    if usual and usual_moe.takes(spec, *tensors):
+        return usual_moe.run(spec, *tensors)
+
     given = dict(x=x, w_gate_up=w_gate_up, w_down=w_down, top_k_weights=top_k_weights)
     checks.tensors(list(given), **given)
     checks.tensors([], **given, bias=bias, down_bias=down_bias)
@@ -69,39 +75,23 @@ def moe_mlp(
     checks.down_projection(x, w_down, down_bias, width, [experts])
 
     tokens, index, weights = (matmul.as_matrix(each) for each in (x, top_k_index, top_k_weights))
-    if tokens.shape[0] == 0:  # a row of zeros keeps every gradient defined
-        tokens, weights = (
-            torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (tokens, weights)
-        )
+    if index.numel() == 0:  # one choice of no expert keeps every gradient defined
+        tokens, weights = F.pad(tokens, (0, 0, 0, 1)), F.pad(weights, (0, 1, 0, 1))
         index = index.new_full(weights.shape, experts)
-    chosen = (index >= 0) & (index < experts)
-    index = index.where(chosen, experts)
-
-    # One more row, of no expert, stands for every choice that adds nothing.
-    slots = index.numel()
-    ids, slot_of_row = torch.nn.functional.pad(index.flatten().int(), (0, 1), value=experts).sort(
-        stable=True
-    )
-    offsets = torch.searchsorted(
-        ids, torch.arange(experts + 1, device=x.device, dtype=torch.int32), out_int32=True
-    )
-    row_of_slot = torch.empty_like(slot_of_row).scatter(
-        0, slot_of_row, torch.arange(slots + 1, device=x.device)
-    )
+    offsets, choices, order, places = routing.route(index, experts)
     operands = Operands(
         tokens,
         w_gate_up,
         gate_bias=bias,
-        row_scale=torch.nn.functional.pad(weights.flatten(), (0, 1)).gather(0, slot_of_row),
+        row_scale=weights.flatten().gather(0, choices),
         row_offsets=offsets,
         w_down=w_down,
-        order=(slot_of_row // max(index.shape[1], 1)).clamp(max=tokens.shape[0] - 1),
-        places=row_of_slot[:slots].view(index.shape).where(chosen, slots),
+        order=order,
+        places=places,
     )
     y: Tensor = layer.apply(spec, operands, Mode(PREACT, *route_of(path)))
     if down_bias is not None:
-        shares = weights.new_zeros(index.shape[0], experts + 1).scatter_add(
-            1, index.long(), weights
-        )
+        columns = index.clamp(-1, experts).long() % (experts + 1)
+        shares = weights.new_zeros(index.shape[0], experts + 1).scatter_add(1, columns, weights)
         y = torch.addmm(y, shares[:, :experts].to(y.dtype), down_bias.to(y.dtype))
     return y[: x.shape[:-1].numel()].view(*x.shape[:-1], y.shape[-1])

@@ -40,7 +40,7 @@ class Operands(NamedTuple):
     row_offsets: Tensor | None = None
     w_down: Tensor | None = None
     down_bias: Tensor | None = None
-    # A router's: the token of each row, and the rows of each token. The last row is no token's.
+    # Those of a Routing.
     order: Tensor | None = None
     places: Tensor | None = None
 

@@ -10,7 +10,7 @@ from gatefuse import _fused
 from gatefuse._call import LiveRows
 from gatefuse._spec import Spec
 from gatefuse.torch._fused import Quantized
-from gatefuse.torch._linear import calls, halves, matmul
+from gatefuse.torch._linear import calls, halves, matmul, routing
 from gatefuse.torch._linear.gradients import (
     AFTER_ACTIVATION,
     Gradients,
@@ -34,12 +34,7 @@ def _gather(operands: Operands, tokens: Tensor) -> Tensor:
 
 
 def _combine(operands: Operands, rows: Tensor) -> Tensor:
-    """Each token's rows, summed in float32 and in a fixed order."""
-    if operands.places is None:
-        return rows
-    rows[-1].zero_()
-    chosen = rows.index_select(0, operands.places.flatten())
-    return chosen.view(*operands.places.shape, rows.shape[1]).sum(1)
+    return rows if operands.places is None else routing.combine(rows, operands.places)
 
 
 def _extras(operands: Operands) -> dict[str, Any]:

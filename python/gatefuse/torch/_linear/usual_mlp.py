@@ -1,65 +1,33 @@
-"""The MLP of most models, in as little Python as it takes.
+"""The short cut for a dense MLP."""
 
-At a few hundred tokens, a layer's time is that of its Python. This runs the kernels that `steps`
-would, in the same order, for calls with no bias and the default options. It refuses nothing: what
-it does not take goes the general way.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gatefuse import _native
-from gatefuse._framework import options_of
 from gatefuse._spec import HALVES, SPLIT, Spec
-from gatefuse.torch._autograd import refuse_second_derivative
+from gatefuse.torch._autograd import bare_apply, refuse_second_derivative
 from gatefuse.torch._dispatch import is_direct, needs_gradient
-from gatefuse.torch._linear import layer, operators
-from gatefuse.torch._linear.named import Settings
-from gatefuse.torch._linear.operands import PREACT, Mode, Operands
-from gatefuse.torch._linear.path import AUTO
+from gatefuse.torch._linear import layer
+from gatefuse.torch._linear.operands import Operands
+from gatefuse.torch._linear.shortcuts import DTYPES, fuse, general_gradients, is_dense
 from gatefuse.torch._tensors import TORCH
-
-MODE = Mode(PREACT, AUTO, 0, 0)
-
-_DTYPES = torch.bfloat16, torch.float16, torch.float32
-_SETTINGS = Settings(*MODE.route)[1:]
 
 
 def takes(spec: Spec, x: Any, w_gate: Any, w_up: Any, w_down: Any) -> bool:
     if x is None or w_gate is None or w_down is None or not is_direct(x, w_gate, w_up, w_down):
         return False
-    if spec.layout not in (SPLIT, HALVES) or x.is_nested or x.ndim < 2 or w_down.ndim != 2:
-        return False
     dtype, device = x.dtype, x.get_device()
-    first_shape = w_down.shape[1] * (1 if spec.layout == SPLIT else 2), x.shape[-1]
-    for w, shape in ((w_gate, first_shape), (w_up, first_shape), (w_down, w_down.shape)):
-        if w is not None and not (
-            w.dtype is dtype
-            and w.get_device() == device
-            and w.layout is torch.strided
-            and w.is_contiguous()
-            and w.shape == shape
-        ):
-            return False
-    return dtype in _DTYPES and x.layout is torch.strided
-
-
-def _fuse(backward: bool, spec: Spec, like: Tensor, tensors: dict[str, Tensor | None]) -> bool:
-    """Runs our kernel, if there is one that is faster."""
-    if not like.is_cuda:
+    if dtype not in DTYPES or x.layout is not torch.strided or x.is_nested or x.ndim < 2:
         return False
-    views = {name: TORCH.describe(x, name) for name, x in tensors.items() if x is not None}
-    context = TORCH.context(like.get_device())
-    arguments: Any = {}, options_of(spec), _SETTINGS, context, True, False
-    ran, _, _, workspace_bytes, reason = _native.linear(backward, views, *arguments)
-    if not ran and not reason:
-        workspace = like.new_empty(workspace_bytes, dtype=torch.uint8)
-        views["workspace"] = TORCH.describe(workspace, "workspace", True, True)
-        _native.linear(backward, views, *arguments)
-    return not reason
+    if not (
+        is_dense(w_gate, dtype, device) and is_dense(w_down, dtype, device) and w_down.ndim == 2
+    ):
+        return False
+    width, depth = w_down.shape[1], x.shape[-1]
+    if spec.layout == SPLIT:
+        return is_dense(w_up, dtype, device) and w_gate.shape == w_up.shape == (width, depth)
+    return spec.layout == HALVES and w_gate.shape == (2 * width, depth)
 
 
 def _packed(spec: Spec) -> Spec:
@@ -69,30 +37,31 @@ def _packed(spec: Spec) -> Spec:
 def _forward(
     spec: Spec, x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Products with `out` are outside autocast, and y is then no view."""
-    tokens, (outputs, width) = x.flatten(0, -2), w_down.shape
-    count = tokens.shape[0]
-    hidden = x.new_empty(count, width)
-    preact = x.new_empty(count, 2 * width) if keep else None
-    tensors = dict(x=tokens, w_gate=w_gate, w_up=w_up, y=hidden, preact=preact)
-    if not _fuse(False, spec, x, tensors):
-        both = x.new_empty(count, 2 * width) if preact is None else preact
+    """gate and up have the leading axes of x. Autocast finds nothing left to cast."""
+    rows, width = x.shape[:-1], w_down.shape[1]
+    hidden = x.new_empty(*rows, width)
+    preact = x.new_empty(*rows, 2 * width) if keep else None
+    if x.is_cpu or fuse(False, spec, x, x=x, w_gate=w_gate, w_up=w_up, y=hidden, preact=preact):
+        both = x.new_empty(*rows, 2 * width) if preact is None else preact
+        tokens, out = x.flatten(0, -2), both.flatten(0, -2)
         if w_up is None:
-            torch.mm(tokens, w_gate.t(), out=both)
+            torch.mm(tokens, w_gate.t(), out=out)
         else:
-            gate, up = both.tensor_split(2, 1)
+            gate, up = out.tensor_split(2, 1)
             torch.mm(tokens, w_gate.t(), out=gate)
             torch.mm(tokens, w_up.t(), out=up)
         TORCH.forward(_packed(spec), both, None, hidden, None)
-    y = x.new_empty(*x.shape[:-1], outputs)
-    torch.mm(hidden, w_down.t(), out=y.view(count, outputs))
-    return y, preact
+    y = torch.nn.functional.linear(hidden, w_down)
+    # Autograd would refuse `y += residual` on a view that was made in here.
+    return y.detach() if keep and y._is_view() else y, preact
 
 
 def _through_activation(
     spec: Spec, dy: Tensor, w_down: Tensor, preact: Tensor, dpreact: Tensor, hidden: Tensor | None
 ) -> None:
-    if _fuse(True, spec, dy, dict(dy=dy, w=w_down, gate=preact, dgate=dpreact, y=hidden)):
+    if dy.is_cuda and not fuse(
+        True, spec, dy, dy=dy, w=w_down, gate=preact, dgate=dpreact, y=hidden
+    ):
         return
     inputs = dict(dy=torch.mm(dy, w_down), gate=preact)
     if hidden is None:
@@ -104,7 +73,7 @@ def _through_activation(
 def _backward(ctx: Any, dy: Tensor, saved: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     x, w_gate, w_up, w_down, preact = saved
     needs_x, needs_gate, needs_up, needs_down, _ = ctx.needs_input_grad
-    spec, dy = _packed(ctx.spec), dy.contiguous().flatten(0, -2)
+    spec, dy, preact = _packed(ctx.spec), dy.contiguous().flatten(0, -2), preact.flatten(0, -2)
     if not (needs_x or needs_gate or needs_up):
         return None, None, None, dy.t().mm(TORCH.forward(spec, preact, None, None, None)), None
 
@@ -143,18 +112,13 @@ class _Differentiable(torch.autograd.Function):
         if is_direct(dy, *saved):
             with torch._C._DisableAutocast():
                 return _backward(ctx, dy, saved)
-        # Something traces this pass, as compiled autograd does.
         x, w_gate, w_up, w_down, preact = saved
         needs = dict(zip(("x", "w_gate", "w_up", "w_down"), ctx.needs_input_grad, strict=False))
         operands = Operands(x, w_gate, w_up, w_down=w_down)
-        kept = [preact.view(*x.shape[:-1], preact.shape[1])]
-        wanted = [needs.get(name, False) for name in Operands._fields]
-        found = iter(operators.backward(dy, kept, list(operands), wanted, list(MODE), *ctx.spec))
-        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+        return *general_gradients(ctx.spec, operands, dy, preact, needs), None
 
 
-# Function.apply first spends microseconds on functorch's transforms, which is_direct has ruled out.
-_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Differentiable).apply
+_apply = bare_apply(_Differentiable)
 
 
 def run(spec: Spec, x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor) -> Tensor:

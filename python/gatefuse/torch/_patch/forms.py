@@ -43,11 +43,17 @@ def _is_plain_weight(weight: Any) -> bool:
     return type(weight) in (nn.Parameter, Tensor) and weight.dtype in _DTYPES
 
 
+def _parameter(module: nn.Module, name: str) -> Any:
+    """getattr finds a parameter only after failing once, which takes microseconds."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name, None)
+
+
 def _is_plain(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Linear
         and "forward" not in layer.__dict__
-        and _is_plain_weight(layer.weight)
+        and _is_plain_weight(_parameter(layer, "weight"))
         and not is_watched(layer)
     )
 
@@ -84,7 +90,7 @@ class Dense(NamedTuple):
             _is_plain(gate) and _is_plain(down) and (self.up is None or _is_plain(layers[self.up]))
         ):
             return "a projection is wrapped or has hooks"
-        if gate.weight.dtype != down.weight.dtype:
+        if _parameter(gate, "weight").dtype != _parameter(down, "weight").dtype:
             return "the projections differ in dtype"
         if self.dropout is not None:
             dropout = getattr(module, self.dropout)
@@ -103,15 +109,16 @@ class Dense(NamedTuple):
         gate, up, down = layers[self.gate], layers.get(self.up), layers[self.down]
         obstacle = self.obstacle(module)
         if obstacle is None:
+            bias = _parameter(gate, "bias")
             return gated_mlp(
                 x,
-                gate.weight,
-                None if up is None else up.weight,
-                down.weight,
+                _parameter(gate, "weight"),
+                None if up is None else _parameter(up, "weight"),
+                _parameter(down, "weight"),
                 act=choice.act,
                 layout=choice.layout,
-                bias=gate.bias if up is None else (gate.bias, up.bias),
-                down_bias=down.bias,
+                bias=bias if up is None else (bias, _parameter(up, "bias")),
+                down_bias=_parameter(down, "bias"),
                 save=save,
             )
 
@@ -153,8 +160,11 @@ class Experts(NamedTuple):
         return ((layout, transposed) for transposed in (False, True) for layout in layouts)
 
     def takes(self, module: nn.Module, *inputs: Tensor) -> bool:
-        weights = module.gate_up_proj, module.down_proj
-        return len(inputs) == 3 and all(_is_plain_weight(weight) for weight in weights)
+        return (
+            len(inputs) == 3
+            and _is_plain_weight(_parameter(module, "gate_up_proj"))
+            and _is_plain_weight(_parameter(module, "down_proj"))
+        )
 
     def describe(self, module: nn.Module, save: Save) -> str:
         return "moe_mlp" if save == "preact" else "moe_mlp, which always has save='preact'"
@@ -163,17 +173,17 @@ class Experts(NamedTuple):
         x, index, weights = inputs
         y = moe_mlp(
             x,
-            module.gate_up_proj,
-            module.down_proj,
+            _parameter(module, "gate_up_proj"),
+            _parameter(module, "down_proj"),
             index,
             weights,
             act=choice.act,
             layout=choice.layout,
             transposed=choice.transposed,
-            bias=getattr(module, "gate_up_proj_bias", None),
-            down_bias=getattr(module, "down_proj_bias", None),
+            bias=_parameter(module, "gate_up_proj_bias"),
+            down_bias=_parameter(module, "down_proj_bias"),
         )
-        return y.to(x.dtype)  # as the module does, under autocast too
+        return y if y.dtype == x.dtype else y.to(x.dtype)  # as the module does, under autocast too
 
 
 Form = Dense | Experts

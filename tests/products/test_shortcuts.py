@@ -1,4 +1,4 @@
-"""The short cut of gated_mlp gives the bits of the general way, and leaves it what it must."""
+"""The short cuts give the bits of the general way, and leave it what they must."""
 
 import contextlib
 import itertools
@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import gatefuse.torch as gf
 from cases import MODEL_ACTIVATIONS
-from gatefuse.torch._linear import usual_mlp
+from gatefuse.torch._linear import products, shortcuts, usual_mlp, usual_moe
+from gatefuse.torch._linear.named import Settings
+from product_checks import Maker, require
 
 
 def operands(device, dtype, tokens=(2, 75), packed=False, depth=64, width=136):
@@ -35,12 +37,12 @@ def step(tensors, trained=(True,) * 4, wrap=lambda run: run, **options):
 
 @pytest.fixture
 def both_ways(monkeypatch):
-    def compare(run):
-        taken, original = [], usual_mlp.run
+    def compare(run, shortcut=usual_mlp):
+        taken, original = [], shortcut.run
         with monkeypatch.context() as patch:
-            patch.setattr(usual_mlp, "run", lambda *args: taken.append(1) or original(*args))
+            patch.setattr(shortcut, "run", lambda *args: taken.append(1) or original(*args))
             got = run()
-            patch.setattr(usual_mlp, "takes", lambda *_: False)
+            patch.setattr(shortcut, "takes", lambda *_: False)
             wanted = run()
         assert taken
         torch.testing.assert_close(got, wanted, rtol=0, atol=0)
@@ -129,3 +131,75 @@ def test_bad_calls_get_the_general_messages(torch_device):
     y = gf.gated_mlp(x.requires_grad_(), w_gate, w_up, w_down, act="silu")
     with pytest.raises(NotImplementedError, match="no second derivatives"):
         torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+@pytest.fixture
+def make(torch_device, monkeypatch):
+    """On the CPU, the unfused product stands in for the kernel that this short cut needs."""
+
+    def unfused(backward, spec, like, **tensors):
+        inputs = {name: x for name, x in tensors.items() if x is not None}
+        written = [name for name in ("dgate", "y", "preact", "drow_scale") if name in inputs]
+        outputs = {name: inputs.pop(name) for name in written}
+        settings = {"settings": Settings(*shortcuts.MODE.route).fields()}
+        products.run(products.FUNCTIONS[backward], spec, inputs, outputs, settings)
+
+    if torch_device == "cpu":
+        monkeypatch.setattr(usual_moe, "_is_hopper", lambda device: True)
+        monkeypatch.setattr(shortcuts, "fuse", unfused)
+    else:
+        require("fused", torch_device)
+    return Maker(torch_device)
+
+
+def experts(make, tokens=150, k=3, dtype=torch.bfloat16):
+    """Some choices are of no expert, on either side."""
+    index = make.integers(tokens, k, most=4, dtype=torch.int64) + 3
+    weights = make.normal(6, 144, 64, sigma=0.2), make.normal(6, 40, 72, sigma=0.2)
+    return index, [make.normal(tokens, 64), *weights, make.normal(tokens, k, dtype=dtype)]
+
+
+def experts_step(index, tensors, trained=(True,) * 4, around_backward=contextlib.nullcontext):
+    own = [x.detach().requires_grad_(needed) for x, needed in zip(tensors, trained, strict=True)]
+    y = gf.moe_mlp(*own[:3], index, own[3])
+    y += 1  # as a residual is added
+    leaves = [x for x in own if x.requires_grad]
+    with around_backward():
+        return [y, *(torch.autograd.grad(y, leaves, y.detach().cos()) if leaves else ())]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_experts_with_any_tensors_trained(make, both_ways, dtype):
+    layer = experts(make, dtype=dtype)
+    for trained in itertools.product((False, True), repeat=4):
+        both_ways(lambda: experts_step(*layer, trained), usual_moe)  # noqa: B023
+
+
+@pytest.mark.parametrize(("tokens", "k"), [(1, 1), (1, 8), (2000, 3)])
+def test_experts_of_any_shape_and_a_traced_backward_pass(make, both_ways, tokens, k):
+    layer = experts(make, tokens, k)
+    both_ways(lambda: experts_step(*layer), usual_moe)
+    both_ways(lambda: experts_step(*layer, around_backward=PassThrough), usual_moe)
+
+
+def test_experts_keep_a_retained_graph(make):
+    index, tensors = experts(make)
+    own = [x.requires_grad_() for x in tensors]
+    y = gf.moe_mlp(*own[:3], index, own[3])
+    first, second = (torch.autograd.grad(y, own, y.detach(), retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+def test_bad_experts_get_the_general_messages(make):
+    index, (x, w, w_down, weights) = experts(make)
+    for tensors, message in (
+        ((x, w[1:], w_down, index, weights), "w_down has shape"),
+        ((x[1:], w, w_down, index, weights), "top_k_index has shape"),
+        ((x, w, w_down, index, weights[1:]), "top_k_weights has shape"),
+        ((x, w, w_down, index, index), "top_k_weights has the dtype"),
+        ((x, w, w_down, weights, weights), "top_k_index must be"),
+        ((x, w.half(), w_down, index, weights), "w_gate_up has the dtype"),
+        ((x, w, None, index, weights), "w_down is None"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            gf.moe_mlp(*tensors)
