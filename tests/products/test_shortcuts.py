@@ -145,7 +145,7 @@ def make(torch_device, monkeypatch):
         products.run(products.FUNCTIONS[backward], spec, inputs, outputs, settings)
 
     if torch_device == "cpu":
-        monkeypatch.setattr(usual_moe, "_is_hopper", lambda device: True)
+        monkeypatch.setattr(usual_moe, "capability", lambda x: 9)
         monkeypatch.setattr(shortcuts, "fuse", unfused)
     else:
         require("fused", torch_device)

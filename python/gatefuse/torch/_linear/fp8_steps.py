@@ -5,176 +5,126 @@ backward pass quantizes the transposes that it needs, so the forward pass keeps 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gatefuse import _fused
-from gatefuse._quant import Quant
 from gatefuse._spec import SPLIT, Spec
-from gatefuse.torch._fused import Quantized
-from gatefuse.torch._linear import calls, halves, matmul
+from gatefuse.torch._linear import halves, matmul
+from gatefuse.torch._linear.fp8_matrix import (
+    BLOCK,
+    LINES,
+    SAVED,
+    SQUARES,
+    Matrix,
+    Step,
+    product,
+    quantize,
+    side_by_side,
+)
 from gatefuse.torch._linear.gradients import (
     AFTER_ACTIVATION,
     Gradients,
     bias_gradients,
-    further_results,
     weight_gradients,
 )
 from gatefuse.torch._linear.operands import FP8, Mode, Operands
-
-BLOCK = 128
-
-
-def _lines(rowwise: bool, columnwise: bool) -> Quant:
-    return Quant("block", scale_layout="mn_major", rowwise=rowwise, columnwise=columnwise)
-
-
-def _squares(transposed: bool) -> Quant:
-    return Quant("block", block=(BLOCK, BLOCK), rowwise=not transposed, columnwise=transposed)
-
-
-def _quantize(x: Any, quant: Quant) -> Any:
-    return _fused.forward(Quantized, None, x, None, None, None, {"quant": quant})
-
-
-class _Matrix(NamedTuple):
-    """E4M3, with the depth along its rows."""
-
-    data: Tensor
-    scale: Tensor
-
-    def values(self) -> Tensor:
-        rows = len(self.data) // max(len(self.scale), 1)
-        scale = self.scale.repeat_interleave(rows, 0).repeat_interleave(BLOCK, 1)
-        return self.data.float() * scale
-
-
-def _matrix(q: Any, rows: slice = slice(None)) -> _Matrix:
-    return _Matrix(q.data[rows], q.scale[rows])
-
-
-def _by_column(scale: Tensor) -> Tensor:
-    """With exactly the strides that PyTorch asks for, even along an axis of one."""
-    return scale.T.contiguous().view(-1).as_strided(scale.shape, (1, len(scale)))
-
-
-def _product(a: _Matrix, b: _Matrix, dtype: torch.dtype) -> Tensor:
-    """a b^T. PyTorch takes block scales only on Hopper; elsewhere this gives the same numbers."""
-    on_hopper = a.data.is_cuda and torch.cuda.get_device_capability(a.data.device) == (9, 0)
-    if not on_hopper or a.data.numel() == 0:
-        return (a.values() @ b.values().T).to(dtype)
-    lines = F.ScalingType.BlockWise1x128
-    if len(b.scale) == len(b.data):
-        b_scale, recipe = _by_column(b.scale), lines
-    else:
-        # cuBLASLt reads rows of scales that are padded to a multiple of four.
-        groups, recipe = b.scale.shape[1], F.ScalingType.BlockWise128x128
-        b_scale = (F.pad(b.scale, (0, -groups % 4)) if groups % 4 else b.scale).T
-    return F.scaled_mm(
-        a.data, b.data.T, _by_column(a.scale), lines, b_scale, recipe, output_dtype=dtype
-    )
 
 
 def _padded(x: Tensor) -> Tensor:
     """Tokens are the depth of the weights' gradients, which has to be whole blocks."""
     x = matmul.as_matrix(x)
-    return F.pad(x, (0, 0, 0, -len(x) % BLOCK)) if len(x) % BLOCK else x
+    missing = -x.shape[0] % BLOCK
+    return F.pad(x, (0, 0, 0, missing)) if missing else x
 
 
-def _weights(spec: Spec, operands: Operands, transposed: bool) -> list[Any]:
-    """One for each part."""
-    parts = halves.parts(spec, halves.width_of(spec, operands.w_gate))
+def _unpadded(y: Tensor, x: Tensor) -> Tensor:
+    return y[: x.shape[:-1].numel()].view(*x.shape[:-1], y.shape[1])
+
+
+def _weights(parts: Sequence[halves.Part], operands: Operands, transposed: bool) -> list[Matrix]:
     weights = operands.w_gate, operands.w_up
-    return [_quantize(part.of(weights), _squares(transposed)) for part in parts]
+    return [quantize(part.of(weights), SQUARES, transposed) for part in parts]
 
 
 def forward(spec: Spec, operands: Operands, mode: Mode) -> list[Tensor]:
     assert operands.w_down is not None
-    x, dtype = operands.x, operands.x.dtype
-    tokens = x.shape[:-1].numel()
-    weights = _weights(spec, operands, False)
-    parts = halves.parts(spec, halves.width_of(spec, operands.w_gate))
+    x, width = _padded(operands.x), halves.width_of(spec, operands.w_gate)
+    parts = halves.parts(spec, width)
+    if len(parts) == 2:
+        spec = Spec(spec.act, spec.params, SPLIT, 0)
     biases = [part.of_bias((operands.gate_bias, operands.up_bias)) for part in parts]
-    layout = SPLIT if len(parts) == 2 else spec.layout
-    first = calls.Projection(
-        Spec(spec.act, spec.params, layout, 0),
-        _quantize(_padded(x), _lines(True, False)),
-        weights[0],
-        weights[1] if layout == SPLIT else None,
-        biases[0],
-        biases[1] if layout == SPLIT else None,
-        None,
-        matmul.DENSE,
+    step = Step(
+        x.dtype,
+        x=quantize(x, LINES),
+        **dict(zip(("w_gate", "w_up"), _weights(parts, operands, False), strict=False)),
+        **dict(zip(("gate_bias", "up_bias"), biases, strict=False)),
     )
-    product = calls.forward(
-        first, mode.route, keep="fp8" if mode.keep == FP8 else None, quant=_lines(True, False)
-    )
-    product.run()
-    hidden, *kept = product.returned
-    y = _product(_matrix(hidden), _matrix(_quantize(operands.w_down, _squares(False))), dtype)[
-        :tokens
-    ]
+    hidden, kept = step.result("y", x.shape[0], width, LINES), []
+    if mode.keep == FP8:
+        saved_width = halves.preact_width(spec, step.inputs["w_gate"])
+        kept = list(step.result("preact", x.shape[0], saved_width, SAVED)[:2])
+    step.project(spec, mode.route)
+    del step
+    y = _unpadded(product(hidden, quantize(operands.w_down, SQUARES), x.dtype), operands.x)
     if operands.down_bias is not None:
         y += operands.down_bias
-    return [
-        y.view(*x.shape[:-1], y.shape[-1]),
-        *(each for q in kept for each in (q._data, q._scale)),
-    ]
+    return [y, *kept]
 
 
-def _side_by_side(matrices: Sequence[_Matrix]) -> _Matrix:
-    if len(matrices) == 1:
-        return matrices[0]
-    data = torch.cat([each.data.view(torch.int64) for each in matrices], 1)
-    return _Matrix(
-        data.view(matrices[0].data.dtype), torch.cat([each.scale for each in matrices], 1)
+def _through_down(
+    spec: Spec, w_down: Tensor, dy: Tensor, preact: Matrix, wanted: set[str], gradients: Gradients
+) -> Matrix:
+    """Adds the gradient of w_down, if that is wanted. Returns dy in FP8."""
+    if "w_down" not in wanted:
+        return quantize(dy, LINES)
+    (rows, outputs), step = dy.shape, Step(dy.dtype, gate=dy)
+    dy8, by_token = (
+        step.result("y", rows, outputs, LINES),
+        step.transpose("y", rows, outputs, LINES),
     )
+    step.stream("quantize")
+    step = Step(dy.dtype, gate=preact)
+    hidden = step.transpose("y", rows, w_down.shape[1], LINES)
+    step.stream("forward", spec)
+    gradients["w_down"] = product(by_token, hidden, dy.dtype)
+    return dy8
 
 
 def backward(
     spec: Spec, operands: Operands, mode: Mode, dy: Tensor, kept: Sequence[Tensor], wanted: set[str]
 ) -> Gradients:
-    dtype, saved_spec = dy.dtype, halves.preact_spec(spec)
-    parts = halves.parts(spec, halves.width_of(spec, operands.w_gate))
-    preact = Quantized(kept[0], kept[1], calls.PREACT_QUANT, dtype=dtype)
+    assert operands.w_down is not None
+    dtype, saved_spec, preact = dy.dtype, halves.preact_spec(spec), Matrix(kept[0], kept[1], SAVED)
     gradients = {}
     if "down_bias" in wanted:
         gradients["down_bias"] = matmul.as_matrix(dy).sum(0, dtype=torch.float32)
-    dy8 = _quantize(_padded(dy), _lines(True, "w_down" in wanted))
-    if "w_down" in wanted:
-        hidden = _fused.forward(
-            Quantized, saved_spec, preact, None, None, None, {"quant": _lines(False, True)}
-        )
-        gradients["w_down"] = _product(_matrix(dy8.columnwise), _matrix(hidden.columnwise), dtype)
-        del hidden
+    dy8 = _through_down(saved_spec, operands.w_down, _padded(dy), preact, wanted, gradients)
     if wanted <= AFTER_ACTIVATION:
         return gradients
 
-    trains = bool(wanted & {"w_gate", "w_up"})
-    dhidden = _product(
-        _matrix(dy8), _matrix(_quantize(operands.w_down, _squares(True)).columnwise), dtype
+    step = Step(
+        dtype, gate=preact, dy=product(dy8, quantize(operands.w_down, SQUARES, True), dtype)
     )
-    also = further_results(operands, wanted - {"w_down"})
-    quant = _lines("x" in wanted or not trains, trains)
-    results = _fused.backward(
-        Quantized, saved_spec, dhidden, preact, None, None, None, also, {"quant": quant}
-    )
-    dpreact, dbias = results if also else (results, None)
-    del dhidden, dy8, results
+    (rows, width), trains = preact.data.shape, bool(wanted & {"w_gate", "w_up"})
+    dpreact = step.result("dgate", rows, width, LINES) if "x" in wanted or not trains else None
+    by_token = step.transpose("dgate", rows, width, LINES) if trains else None
+    dbias = None
+    if wanted & {"gate_bias", "up_bias"}:
+        dbias = step.outputs["dgate_bias"] = dy.new_empty(width, dtype=torch.float32)
+    step.stream("backward", saved_spec)
+    del step, dy8
+
+    parts = halves.parts(spec, halves.width_of(spec, operands.w_gate))
     gradients |= bias_gradients(operands, parts, dbias)
-    if "x" in wanted:
-        weights = _side_by_side([_matrix(w.columnwise) for w in _weights(spec, operands, True)])
-        tokens = operands.x.shape[:-1].numel()
-        gradients["x"] = _product(_matrix(dpreact), weights, dtype)[:tokens].view(operands.x.shape)
-        del weights
-    if trains:
-        x = _matrix(_quantize(_padded(operands.x), _lines(False, True)).columnwise)
+    if dpreact is not None and "x" in wanted:
+        dx = product(dpreact, side_by_side(_weights(parts, operands, True)), dtype)
+        gradients["x"] = _unpadded(dx, operands.x)
+    del dpreact
+    if by_token is not None:
+        x = quantize(_padded(operands.x), LINES, True)
         gradients |= weight_gradients(
-            parts,
-            wanted,
-            lambda part: _product(_matrix(dpreact.columnwise, part.columns), x, dtype),
+            parts, wanted, lambda part: product(by_token.rows(part.columns), x, dtype)
         )
     return gradients

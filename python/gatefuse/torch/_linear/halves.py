@@ -17,7 +17,7 @@ class Part(NamedTuple):
     def of(self, weights: tuple[Tensor, Tensor | None]) -> Tensor:
         tensor = weights[self.tensor]
         assert tensor is not None
-        return tensor[..., self.rows, :]
+        return tensor if self.rows is _ALL else tensor[..., self.rows, :]
 
     def of_bias(self, biases: tuple[Tensor | None, Tensor | None]) -> Tensor | None:
         bias = biases[self.tensor]

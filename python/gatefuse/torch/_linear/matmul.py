@@ -1,5 +1,6 @@
 """PyTorch's own products, for one matrix of weights or for one for each expert."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,16 @@ from gatefuse._call import LiveRows
 
 DENSE = LiveRows(None, None)
 MOST_GROUPS = 1022  # that torch._grouped_mm takes, less one for the rows before the first expert
+
+
+@functools.cache
+def _capability(device: int) -> int:
+    return torch.cuda.get_device_capability(device)[0] if device >= 0 else 0
+
+
+def capability(x: Tensor) -> int:
+    """The major version of its GPU, or 0. PyTorch takes microseconds to say."""
+    return _capability(x.get_device())
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -41,9 +52,8 @@ def _is_aligned(x: Tensor) -> bool:
 def _has_grouped_kernel(a: Tensor, b: Tensor, experts: int) -> bool:
     """Elsewhere, torch._grouped_mm is a loop as well, and one that takes fewer shapes."""
     return (
-        a.is_cuda
-        and a.dtype == torch.bfloat16
-        and torch.cuda.get_device_capability(a.device)[0] in (9, 10)
+        a.dtype == torch.bfloat16
+        and capability(a) in (9, 10)
         and experts <= MOST_GROUPS
         and min(a.numel(), b.numel()) > 0
         and _is_aligned(a)

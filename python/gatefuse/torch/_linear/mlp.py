@@ -10,7 +10,7 @@ from gatefuse._activation import Activation
 from gatefuse._call import LiveRows
 from gatefuse._spec import Layout, Spec
 from gatefuse.torch._linear import checks, layer, shortcuts, usual_mlp
-from gatefuse.torch._linear.fp8_steps import BLOCK
+from gatefuse.torch._linear.fp8_matrix import BLOCK
 from gatefuse.torch._linear.functions import Bias
 from gatefuse.torch._linear.operands import FP8, INPUT, SAVES, Mode, Operands
 from gatefuse.torch._linear.path import PathChoice, route_of

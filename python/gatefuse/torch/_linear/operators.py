@@ -14,6 +14,7 @@ from gatefuse._quant import ceil_div
 from gatefuse._spec import Spec
 from gatefuse.torch import _ops
 from gatefuse.torch._linear import fp8_steps, halves, steps
+from gatefuse.torch._linear.fp8_matrix import BLOCK
 from gatefuse.torch._linear.operands import FP8, PREACT, Mode, Operands
 
 OPERANDS = len(Operands._fields)
@@ -54,15 +55,13 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     rows = x.shape[:-1] if operands.order is None else operands.order.shape
     results = [x.new_empty((*x.shape[:-1], width))]
     if mode.fp8:
-        rows = torch.Size([ceil_div(math.prod(rows), fp8_steps.BLOCK) * fp8_steps.BLOCK])
+        rows = torch.Size([ceil_div(math.prod(rows), BLOCK) * BLOCK])
     saved = halves.preact_width(spec, operands.w_gate)
     if mode.keep == PREACT:
         results.append(x.new_empty((*rows, saved)))
     elif mode.keep == FP8:
         results.append(x.new_empty((*rows, saved), dtype=torch.uint8))
-        results.append(
-            x.new_empty((math.prod(rows), ceil_div(saved, fp8_steps.BLOCK)), dtype=torch.float32)
-        )
+        results.append(x.new_empty((math.prod(rows), ceil_div(saved, BLOCK)), dtype=torch.float32))
     return _three(results)
 
 

@@ -1,6 +1,5 @@
 """The short cut for a layer of BF16 experts on Hopper."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,13 +9,8 @@ from gatefuse._spec import HALVES, Spec
 from gatefuse.torch._autograd import bare_apply, refuse_second_derivative
 from gatefuse.torch._dispatch import is_direct, needs_gradient
 from gatefuse.torch._linear import layer, routing, shortcuts
-from gatefuse.torch._linear.matmul import MOST_GROUPS
+from gatefuse.torch._linear.matmul import MOST_GROUPS, capability
 from gatefuse.torch._linear.operands import Operands
-
-
-@functools.cache
-def _is_hopper(device: int) -> bool:
-    return device >= 0 and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _are_aligned(w: Tensor, w_down: Tensor) -> bool:
@@ -48,7 +42,7 @@ def takes(spec: Spec, *tensors: Any) -> bool:
         and 0 < experts <= MOST_GROUPS
         and (depth | outputs | width) % 8 == 0
         and _are_aligned(w, w_down)
-        and _is_hopper(device)
+        and capability(x) == 9
     )
 
 
