@@ -3,10 +3,10 @@
 #include <strings.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <string>
 #include <type_traits>
-#include <vector>
 
 #include "core/error.hpp"
 #include "gatefuse/math/scalar.hpp"
@@ -15,17 +15,35 @@ namespace gatefuse {
 namespace {
 
 template <int kId>
-void append_from(std::vector<gf_activation_info>& list) {
+constexpr size_t kCountFrom = 1 + kCountFrom<math::kNextId<kId>>;
+template <>
+constexpr size_t kCountFrom<0> = 0;
+
+template <int kId>
+constexpr void describe_from(gf_activation_info* info) {
   using Definition = math::Definition<kId>;
-  static constexpr const Info& kInfo = Definition::kInfo;
+  constexpr const Info& kInfo = Definition::kInfo;
   static_assert(std::is_base_of_v<math::LinearUp, Definition> == (kInfo.up == nullptr),
                 "Either derive from LinearUp, or give the formula of v in Info::up.");
   const auto param_count = std::count_if(std::begin(kInfo.params), std::end(kInfo.params),
                                          [](const gf_param_info& p) { return p.name != nullptr; });
-  list.push_back({sizeof(gf_activation_info), kInfo.name, kInfo.aliases, kInfo.gate, kInfo.up,
-                  kInfo.params, static_cast<int32_t>(param_count), kId});
-  if constexpr (math::kNextId<kId> != 0) append_from<math::kNextId<kId>>(list);
+  *info = {sizeof(gf_activation_info),
+           kInfo.name,
+           kInfo.aliases,
+           kInfo.gate,
+           kInfo.up,
+           kInfo.params,
+           static_cast<int32_t>(param_count),
+           kId};
+  if constexpr (math::kNextId<kId> != 0) describe_from<math::kNextId<kId>>(info + 1);
 }
+
+// Made by the compiler: a list made on first use has a lock, which a fork could leave held.
+constexpr auto kActivations = [] {
+  std::array<gf_activation_info, kCountFrom<1>> list{};
+  describe_from<1>(list.data());
+  return list;
+}();
 
 bool has_word(std::string_view words, std::string_view wanted) {
   for (size_t start = 0; start < words.size();) {
@@ -51,14 +69,7 @@ std::string names_starting_with(std::string_view prefix) {
 
 }  // namespace
 
-std::span<const gf_activation_info> activations() {
-  static const std::vector<gf_activation_info> list = [] {
-    std::vector<gf_activation_info> result;
-    append_from<1>(result);
-    return result;
-  }();
-  return list;
-}
+std::span<const gf_activation_info> activations() { return kActivations; }
 
 const gf_activation_info& find_activation(std::string_view name) {
   for (const gf_activation_info& info : activations()) {
@@ -68,7 +79,10 @@ const gf_activation_info& find_activation(std::string_view name) {
     refuse("the activation \"", name, "\" means different functions in different libraries. ",
            "Choose one of ", names_starting_with("gelu"), ".");
   }
-  refuse("there is no activation \"", name, "\". Choose one of ", names_starting_with(""), ".");
+  constexpr size_t kMostQuoted = 64;  // so that the choices fit in the message
+  refuse("there is no activation \"", name.substr(0, kMostQuoted),
+         name.size() > kMostQuoted ? "..." : "", "\". Choose one of ", names_starting_with(""),
+         ".");
 }
 
 const gf_activation_info& find_activation(int id) {

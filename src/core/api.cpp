@@ -49,7 +49,11 @@ class Runner {
       const FusedProblem problem = fused_problem(call, reader_, context_);
       if (!answer_plan({.workspace_bytes = problem.workspace_bytes}))
         submit(&Backend::fused, problem);
-    } else if (!answer_plan({}) && call.tensors[kGate].elements > 0) {
+    } else if (reader_.planning()) {
+      for (int output = kY; output < kOperandCount; ++output)
+        require_distinct_elements(call.tensors[output]);
+      answer_plan({});
+    } else if (call.tensors[kGate].elements > 0) {
       submit(&Backend::elementwise, elementwise_problem(call));
     }
   }
@@ -66,6 +70,7 @@ class Runner {
     Card card;
     succeed(backend.inspect(device.device_id, card));
     const gf_plan plan = plan_linear(call, card);
+    if (reader_.planning()) call.ledger.check_each_output();
     if (answer_plan(plan)) return;
     assign_workspace(call.problem, read_workspace(context_, plan.workspace_bytes, call.ledger));
     call.ledger.check_overlap();

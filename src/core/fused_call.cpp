@@ -112,12 +112,13 @@ void check_overlap(FusedArguments& arguments) {
   const auto& tensors = arguments.call.tensors;
   const bool all_plain =
       !arguments.problem.quant && std::ranges::all_of(tensors, is_plain, &Tensor::dtype);
-  if (all_plain && tensors[kGate].elements > 0) elementwise_problem(arguments.call);
+  const bool planning = arguments.reader.planning();
+  if (all_plain && !planning && tensors[kGate].elements > 0) elementwise_problem(arguments.call);
   for (int operand = 0; operand < kOperandCount; ++operand) {
     operand < kY ? arguments.ledger.add_input(tensors[operand], all_plain)
                  : arguments.ledger.add_output(tensors[operand], all_plain);
   }
-  arguments.ledger.check_overlap();
+  planning ? arguments.ledger.check_each_output() : arguments.ledger.check_overlap();
 }
 
 }  // namespace
@@ -134,8 +135,7 @@ FusedProblem fused_problem(const Call& call, TensorReader& reader, const gf_cont
   merge_row_dims(call.reference().shape, problem);
 
   problem.workspace_bytes = assign_workspace(problem, nullptr);
-  if (reader.planning()) return problem;
-  if (problem.workspace_bytes > 0)
+  if (problem.workspace_bytes > 0 && !reader.planning())
     assign_workspace(problem, read_workspace(context, problem.workspace_bytes, arguments.ledger));
   // A packed output stands in both halves.
   if (problem.output_count == 1) problem.outputs[kUpHalf] = problem.outputs[kGateHalf];

@@ -54,6 +54,8 @@ Layout::Layout(const gf_options& options, const Tensor& gate, bool has_up)
       refuse("the layout's block size is ", block_size_, "; it must be positive and divide ", width,
              ", half the last axis of the packed input ", gate.shape, ".");
     }
+    // Any size divides an empty axis, but the limits on the width must bound the block too.
+    block_size_ = std::min(block_size_, width);
   }
 }
 

@@ -21,6 +21,13 @@ class Ledger {
     return add({tensor, true, checked});
   }
 
+  // The part of check_overlap that needs no addresses, for a plan.
+  void check_each_output() const {
+    for (const Slot& slot : slots()) {
+      if (slot.entry.written) require_distinct_elements(slot.entry.tensor);
+    }
+  }
+
   void check_overlap() const {
     for (const Slot& slot : slots()) {
       const Entry& output = slot.entry;

@@ -130,8 +130,13 @@ void read_address(const DLTensor& given, Tensor& tensor) {
            " reaches outside the address space. Check its offset and strides.");
   }
   tensor.data = static_cast<std::byte*>(given.data) + given.byte_offset;
+}
+
+// A plan checks this too: its addresses count for their alignment.
+void check_alignment(const DLTensor& given, const Tensor& tensor) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(given.data) + given.byte_offset;
   if (address % size_of(tensor.dtype) != 0) {
-    refuse(tensor.name, " starts at ", static_cast<void*>(tensor.data),
+    refuse(tensor.name, " starts at ", std::showbase, std::hex, address, std::dec,
            "; the address must be a multiple of the element size, ", size_of(tensor.dtype), ".");
   }
 }
@@ -160,7 +165,10 @@ Tensor TensorReader::read(const DLTensor* given, const char* name, std::optional
   tensor.name = name;
   tensor.dtype = read_dtype(given->dtype, name, dtype);
   read_shape(*given, tensor);
-  if (tensor.elements > 0) read_strides(*given, tensor);
+  if (tensor.elements > 0) {
+    read_strides(*given, tensor);
+    check_alignment(*given, tensor);
+  }
   if (tensor.elements > 0 && !planning_) {
     read_address(*given, tensor);
   } else {

@@ -2,6 +2,7 @@
 
 #include <strings.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <string>
 #include <type_traits>
@@ -60,9 +61,8 @@ ConvertLoop find_from_f32(Dtype dtype) {
 
 const QuantizeLoops& find_quantize(Dtype dtype, Dtype format);  // in quantize_loops.cpp
 
-constexpr Loops named_loops(const char* target) {
-  return {target, find_activate, find_to_f32, find_from_f32, find_quantize};
-}
+template <const char* kTarget>
+constexpr Loops kLoops{kTarget, find_activate, find_to_f32, find_from_f32, find_quantize};
 
 }  // namespace gatefuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -71,39 +71,42 @@ HWY_AFTER_NAMESPACE();
 namespace gatefuse::cpu {
 namespace {
 
+[[maybe_unused]] constexpr char kAvx512[] = "avx512", kAvx2[] = "avx2", kSsse3[] = "ssse3",
+                                kNeon[] = "neon";
+
 // Best first. The compiler's own detection keeps Highway a header-only dependency.
-std::vector<Loops> usable_targets() {
-  std::vector<Loops> targets;
+std::vector<const Loops*> usable_targets() {
+  std::vector<const Loops*> targets;
 #if HWY_ARCH_X86
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("bmi2")) {
 #if HWY_TARGETS & HWY_AVX3
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
-      targets.push_back(N_AVX3::named_loops("avx512"));
+      targets.push_back(&N_AVX3::kLoops<kAvx512>);
     }
 #endif
 #if HWY_TARGETS & HWY_AVX2
-    targets.push_back(N_AVX2::named_loops("avx2"));
+    targets.push_back(&N_AVX2::kLoops<kAvx2>);
 #endif
   }
 #if HWY_TARGETS & HWY_SSSE3
-  targets.push_back(N_SSSE3::named_loops("ssse3"));
+  targets.push_back(&N_SSSE3::kLoops<kSsse3>);
 #endif
 #else
-  targets.push_back(HWY_NAMESPACE::named_loops("neon"));
+  targets.push_back(&HWY_NAMESPACE::kLoops<kNeon>);
 #endif
   return targets;
 }
 
-Loops choose_target() {
+const Loops* choose_target() {
   const char* const wanted = std::getenv("GATEFUSE_CPU_TARGET");
   std::string names;
-  for (const Loops& target : usable_targets()) {
-    if (wanted == nullptr || *wanted == '\0' || strcasecmp(wanted, target.target) == 0) {
+  for (const Loops* const target : usable_targets()) {
+    if (wanted == nullptr || *wanted == '\0' || strcasecmp(wanted, target->target) == 0) {
       return target;
     }
-    names += std::string(names.empty() ? "" : ", ") + target.target;
+    names += std::string(names.empty() ? "" : ", ") + target->target;
   }
   fail(GF_BACKEND_UNAVAILABLE, "GATEFUSE_CPU_TARGET is \"", wanted, "\", but this CPU runs only ",
        names, ". Choose one of them, or unset it.");
@@ -112,8 +115,10 @@ Loops choose_target() {
 }  // namespace
 
 const Loops& loops() {
-  static const Loops chosen = choose_target();
-  return chosen;
+  // Set without a lock, which a fork could leave held.
+  static std::atomic<const Loops*> chosen = nullptr;
+  if (chosen == nullptr) chosen = choose_target();
+  return *chosen;
 }
 
 }  // namespace gatefuse::cpu

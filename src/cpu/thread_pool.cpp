@@ -101,14 +101,17 @@ void build_pool() { new (pool_storage) Pool; }
 [[maybe_unused]] const int kFirstPool =
     (build_pool(), pthread_atfork(nullptr, nullptr, build_pool));
 
+int count_cores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
+  return static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
+}
+
 }  // namespace
 
 int available_cores() {
-  static const int cores = [] {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
-    return static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
-  }();
+  static std::atomic<int> cores = 0;  // set without a lock, which a fork could leave held
+  if (cores == 0) cores = count_cores();
   return cores;
 }
 

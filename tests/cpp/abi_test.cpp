@@ -167,6 +167,12 @@ TEST_F(Abi, ACudaDeviceThatIsNotThereIsAnError) {
   expect_failure(forward(), has_cuda ? GF_INVALID_ARGUMENT : GF_BACKEND_UNAVAILABLE, "CUDA");
 }
 
+TEST(Activations, ALongUnknownNameLeavesRoomForTheChoices) {
+  int32_t id = 0;
+  EXPECT_EQ(gf_activation_find(std::string(2000, 'a').c_str(), &id), GF_INVALID_ARGUMENT);
+  EXPECT_THAT(gf_last_error(), HasSubstr("a...\". Choose one of"));
+}
+
 TEST(CppLayer, RunsBothDirections) {
   std::vector<float> x{1, 2, 1, 2};
   std::vector<float> y(2);

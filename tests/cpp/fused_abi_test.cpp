@@ -72,6 +72,16 @@ TEST_F(FusedAbi, APlanNeedsNoAddressesAndRunsNothing) {
   EXPECT_EQ(gf_forward(nowhere.get(), nowhere.get(), &y, &options, &asking), GF_UNSUPPORTED);
 }
 
+TEST_F(FusedAbi, AnyBlockSizeDividesAnEmptyRow) {
+  const gf::Tensor x(nullptr, gf::kF32, {2, 0});
+  const gf::Tensor nothing(nullptr, gf::kBytes, {2, 0});
+  y.data = nothing.get();
+  for (const int64_t block : {int64_t{3}, int64_t{1} << 32, INT64_MAX}) {
+    const gf::Options blocks("silu", GF_LAYOUT_BLOCKS, block);
+    EXPECT_EQ(gf_forward(x.get(), nullptr, &y, &blocks, &context), GF_OK) << gf_last_error();
+  }
+}
+
 TEST_F(FusedAbi, RefusesWhatItCannotHonour) {
   expect_refused(context.workspace, nullptr, "has 0 bytes", GF_WORKSPACE_TOO_SMALL);
   expect_refused(context.workspace, &workspace[4], "multiple of 16");

@@ -222,7 +222,7 @@ void enter_gradient(LinearCall& call, const Checked<Result>& gradient,
       continue;
     require_apart(tensor, input);
   }
-  if (!call.reader.planning()) require_distinct_elements(tensor);
+  require_distinct_elements(tensor);
   call.ledger.add_output(tensor, true);
 }
 

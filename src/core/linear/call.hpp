@@ -1,6 +1,9 @@
 // Checks the arguments of gf_linear_forward and gf_linear_backward.
 #pragma once
 
+#include <array>
+#include <ostream>
+
 #include "core/ledger.hpp"
 #include "core/linear/problem.hpp"
 
@@ -18,18 +21,24 @@ struct LinearArguments {
 };
 
 // A call can be right and still fit no kernel. Such reasons wait until all else has been checked.
-class Obstacle {
+// A call with one may still run, on another kernel, so noting it must not allocate.
+class Obstacle : std::streambuf {
  public:
+  Obstacle() { setp(reason_.data(), &reason_.back()); }
+  Obstacle(const Obstacle&) = delete;
+
   template <class... Parts>
   void note(const Parts&... parts) {
-    if (reason_.empty()) reason_ = join(parts...);
+    if (*this) return;
+    std::ostream reason(this);
+    (reason << ... << parts);
   }
 
-  explicit operator bool() const { return !reason_.empty(); }
-  [[nodiscard]] const std::string& reason() const { return reason_; }
+  explicit operator bool() const { return reason_[0] != '\0'; }
+  [[nodiscard]] const char* reason() const { return reason_.data(); }
 
  private:
-  std::string reason_;
+  std::array<char, 256> reason_{};
 };
 
 struct LinearCall {

@@ -96,6 +96,7 @@ Factors read_factors(LinearCall& call, const gf_scales& given, const Quant& quan
     refuse(data.name, " has a global_scale, but its recipe has none. Leave it out.");
   }
   if (scale.elements > INT32_MAX) call.to_all.note(data.name, " has more than 2^31 scales.");
+  if (shape.rows() > INT32_MAX) call.to_all.note(data.name, " has scales and more than 2^31 rows.");
   const auto floats = [](int64_t bytes) { return static_cast<uint32_t>(bytes / sizeof(float)); };
   return {.data = data_as<float>(scale),
           .expert_stride = floats(grid.expert_stride),

@@ -31,7 +31,7 @@ const char* obstacle_to_tiles(const LinearCall& call, const Card& card, gf_kerne
   if (problem.fp8() ? kernel != fp8_kernel(problem.direction) : kernel == GF_KERNEL_128X256)
     return "FP8 has the 128 x 256 tile forward and 128 x 128 backward; 16-bit types have all but "
            "the first.";
-  return call.to_tiles ? call.to_tiles.reason().c_str() : nullptr;
+  return call.to_tiles ? call.to_tiles.reason() : nullptr;
 }
 
 const char* obstacle_to(gf_kernel kernel, const LinearCall& call, const Card& card) {
