@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the system packages that a make target needs and the machine lacks.
-# Usage: system_packages.sh python INTERPRETER | demo | test
+# Usage: system_packages.sh python INTERPRETER | demo | test | aarch64
 set -euo pipefail
 
 missing=()
@@ -27,6 +27,15 @@ case "$1" in
     need_header gmock/gmock.h libgmock-dev
     need_program clang-format clang-format
     need_program clang-tidy clang-tidy
+    need_program clang++ clang
+    need_program llvm-symbolizer llvm
+    echo 'extern "C" int LLVMFuzzerTestOneInput() { return 0; }' |
+      clang++ -fsanitize=fuzzer,address -x c++ - -o /dev/null 2>/dev/null ||
+      missing+=(libclang-rt-dev)
+    ;;
+  aarch64)
+    need_program aarch64-linux-gnu-g++ g++-aarch64-linux-gnu
+    need_program qemu-aarch64 qemu-user
     ;;
 esac
 
