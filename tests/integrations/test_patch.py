@@ -315,3 +315,110 @@ def test_flan_t5_with_its_real_weights():
     wanted = step(model)
     assert set(gf.patch(model).patched.values()) == {"gelu_tanh in gated_mlp, save='preact'"}
     assert_alike(step(model)[:1], wanted[:1])
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda _, gate, up: F.silu(gate.detach()) * up,
+        lambda _, gate, up: (F.silu(gate) + (F.relu(gate) - F.silu(gate)).detach()) * up,
+        lambda module, gate, up: F.silu(gate) * (up.detach() if module.training else up),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_module_with_other_gradients_is_left_alone(combine, mode):
+    with mode():
+        model = nn.Sequential(Custom(combine), Custom(lambda _, gate, up: F.silu(gate) * up))
+        report = gf.patch(model.eval())
+    assert list(report.patched) == ["1"]
+    assert "other gradients" in report.skipped["0"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [lambda module, x: module.seen.append(x), lambda module, x: setattr(module, "seen", x)],
+)
+def test_a_module_that_records_its_calls_is_left_alone(record):
+    module = Custom(lambda module, gate, up: record(module, gate) or F.silu(gate) * up)
+    module.seen = []
+    with pytest.warns(UserWarning, match="its forward also changes seen"):
+        gf.patch(module)
+    assert module.seen == []
+
+
+def test_a_wrapped_projection_gets_the_dtype_that_it_got_before():
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight.to(x.dtype))
+
+    mlp = tiny("mistral").model.layers[0].mlp
+    for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj):
+        layer.__class__ = Casting
+    gf.patch(mlp)
+    assert mlp(torch.ones(3, 32, dtype=torch.bfloat16)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_t5_with_a_narrower_last_layer(hooked):
+    mlp = tiny("t5").encoder.block[0].layer[1].DenseReluDense
+    mlp.wo.bfloat16()
+    if hooked:
+        mlp.wo.register_forward_hook(lambda *_: None)
+    gf.patch(mlp)
+    assert mlp(torch.ones(3, 32)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("kind", ["backward_hook", "backward_pre_hook"])
+def test_global_backward_hooks_see_every_part(kind, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)
+    mlp, seen = tiny("llama").model.layers[0].mlp, set()
+    gf.patch(mlp)
+    register = getattr(nn.modules.module, f"register_module_full_{kind}")
+    with register(lambda module, *_: seen.add(module)):
+        mlp(torch.ones(3, 32, requires_grad=True)).sum().backward()
+    assert seen == set(mlp.modules())
+
+
+def test_the_report_says_when_a_hook_keeps_the_own_forward():
+    mlp = tiny("llama").model.layers[0].mlp
+    mlp.act_fn.register_forward_hook(lambda *_: None)
+    assert "its own forward runs while act_fn has hooks" in str(gf.patch(mlp))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_finds_the_arguments_by_name(strict):
+    mlp, x = tiny("llama").model.layers[0].mlp, torch.randn(5, 32)
+    wanted = mlp(x).detach()
+    gf.patch(mlp)
+    shapes = {"x": {0: torch.export.Dim("batch")}}
+    program = torch.export.export(mlp, (torch.ones(3, 32),), dynamic_shapes=shapes, strict=strict)
+    assert_alike([program.module()(x).detach()], [wanted])
+
+
+@pytest.mark.parametrize(("family", "call"), [("llama", "glu"), ("mixtral", "moe_mlp")])
+@pytest.mark.parametrize("patch_first", [False, True])
+@torch.no_grad()
+def test_a_device_map(family, call, patch_first, calls, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model, ids = tiny(family), torch.tensor([[3, 4, 5]])
+    wanted = model(ids).logits
+    if patch_first:
+        gf.patch(model)
+    places = dict.fromkeys(["embed_tokens", "rotary_emb", "layers.0", "norm"], "cpu")
+    places = {f"model.{name}": place for name, place in (places | {"layers.1": "disk"}).items()}
+    accelerate.dispatch_model(model, places | {"lm_head": "cpu"}, offload_dir=tmp_path)
+    if not patch_first:
+        assert gf.patch(model).skipped == {}
+    calls.clear()
+    assert_alike([model(ids).logits], [wanted])
+    assert calls == [call] * 2
+    gf.unpatch(model)
+    assert torch.equal(model(ids).logits, wanted)
+
+
+def test_a_forward_that_was_kept_outlives_unpatch():
+    mlp, x = tiny("llama").model.layers[0].mlp, torch.randn(3, 32)
+    gf.patch(mlp)
+    kept = mlp.forward
+    gf.unpatch(mlp)
+    assert torch.equal(kept(x), mlp(x))

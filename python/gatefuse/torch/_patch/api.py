@@ -4,8 +4,10 @@ A forward set on the instance would stay bound to the original in the copies of 
 """
 
 import functools
+import inspect
 import warnings
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,7 +15,7 @@ from torch import nn
 from gatefuse.torch._linear.mlp import Save, mlp_mode
 from gatefuse.torch._linear.modules import GatedMLP
 from gatefuse.torch._patch.forms import FORMS, Choice, Form, is_watched
-from gatefuse.torch._patch.probe import Mismatch, identify
+from gatefuse.torch._patch.probe import Mismatch, identify, is_dispatched
 
 
 @dataclass
@@ -56,7 +58,7 @@ def _new(original: Any) -> nn.Module:
 @functools.cache
 def _subclass_of(original: type[nn.Module]) -> type[nn.Module]:
     def forward(self: Any, *inputs: Any, **keywords: Any) -> Any:
-        plan = self._gatefuse_plan
+        plan = self.__dict__.get("_gatefuse_plan")  # a wrapper may call this after unpatch
         if (
             plan is not None
             and not keywords
@@ -65,6 +67,8 @@ def _subclass_of(original: type[nn.Module]) -> type[nn.Module]:
         ):
             return plan.form.run(self, plan.choice, plan.save, *inputs)
         return original.forward(self, *inputs, **keywords)
+
+    vars(forward)["__signature__"] = inspect.signature(original.forward)  # torch.export reads it
 
     def reduce(self: Any, protocol: int) -> Any:
         return _new, (original,), self.__getstate__()
@@ -76,6 +80,12 @@ def _subclass_of(original: type[nn.Module]) -> type[nn.Module]:
         _gatefuse_plan=None,
     )
     return type(original.__name__, (original,), members)  # libraries go by the name
+
+
+def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    if is_dispatched(module):
+        vars(module)["_old_forward"] = MethodType(kind.forward, module)
+    module.__class__ = kind
 
 
 def _require_model(model: Any) -> None:
@@ -103,9 +113,11 @@ def patch(model: nn.Module, *, save: Save = "preact") -> PatchReport:
             continue
         bypassed = tuple(each for each in module.named_children() if each[0] not in form.parts())
         original: Any = type(module)
-        module.__class__ = _subclass_of(original)
+        _set_class(module, _subclass_of(original))
         vars(module)["_gatefuse_plan"] = _Plan(form, choice, save, bypassed)
         report.patched[name] = f"{choice.act.name} in {form.describe(module, save)}"
+        if hooked := [part for part, child in bypassed if is_watched(child)]:
+            report.patched[name] += f"; its own forward runs while {hooked[0]} has hooks"
     if not report.patched:
         warnings.warn(f"gatefuse patched nothing: {report}", stacklevel=2)
     return report
@@ -117,4 +129,4 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         # Where another library has subclassed ours since, it stays, and only passes calls on.
         if vars(module).pop("_gatefuse_plan", None) and "_gatefuse_plan" in vars(type(module)):
-            module.__class__ = type(module).__bases__[0]
+            _set_class(module, type(module).__bases__[0])

@@ -36,6 +36,8 @@ def is_watched(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or hooks._global_forward_hooks
         or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
     )
 
 
@@ -65,12 +67,13 @@ class Dense(NamedTuple):
     up: str | None
     down: str
     dropout: str | None = None
+    casts: bool = False  # to the dtype of `down`, which T5 keeps in float32
 
     def projections(self) -> list[str]:
         return [name for name in (self.gate, self.up, self.down) if name is not None]
 
     def parts(self) -> list[str]:
-        return [name for name in self if name is not None]
+        return [name for name in (*self.projections(), self.dropout) if name is not None]
 
     def fits(self, module: nn.Module) -> bool:
         return all(module._modules.get(name) is not None for name in self.parts())
@@ -128,12 +131,12 @@ class Dense(NamedTuple):
             )
             if self.dropout is not None:
                 hidden = getattr(module, self.dropout)(hidden)
-            weight = getattr(down, "weight", None)
-            # T5 keeps this layer in float32.
-            wider = isinstance(weight, Tensor) and weight.dtype == torch.float32
-            y: Tensor = down(
-                hidden.float() if wider and not torch.is_autocast_enabled(x.device.type) else hidden
-            )
+            # A plain layer takes no other dtype. A wrapped one's weight says nothing about that.
+            if (self.casts or _is_plain(down)) and not torch.is_autocast_enabled(x.device.type):
+                dtype = getattr(_parameter(down, "weight"), "dtype", None)
+                if dtype is not hidden.dtype and dtype in _DTYPES:
+                    hidden = hidden.to(dtype)
+            y: Tensor = down(hidden)
             return y
 
         if save == "preact" or not torch.is_grad_enabled():
@@ -191,7 +194,7 @@ Form = Dense | Experts
 FORMS: list[Form] = [
     Dense("gate_proj", "up_proj", "down_proj"),
     Dense("gate_up_proj", None, "down_proj"),
-    Dense("wi_0", "wi_1", "wo", "dropout"),
+    Dense("wi_0", "wi_1", "wo", "dropout", casts=True),
     Dense("Wi", None, "Wo", "drop"),
     Experts(),
 ]
