@@ -40,6 +40,11 @@ def test_functional_glu(torch_device, dim):
     assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (got, wanted)))
 
 
+def test_functional_glu_names_the_callers_axis():
+    with pytest.raises(ValueError, match=r"shape \[3, 4\]; its size at dim 0"):
+        functional.glu(torch.ones(3, 4), 0)
+
+
 @pytest.mark.parametrize("name", HALVES)
 def test_flashinfer(torch_device, name):
     x, run = normal(5, 64, device=torch_device), getattr(flashinfer, name)
@@ -88,6 +93,64 @@ def test_vllm_pairs_and_ungated(torch_device, name, arguments, formula):
     out = x.new_empty(wanted.shape)
     getattr(vllm, name)(out, x, *arguments)
     assert_close(out, wanted)
+
+
+@pytest.mark.parametrize(
+    ("activation", "formula"),
+    [
+        ("silu", lambda out, x: vllm.silu_and_mul(out, x)),
+        ("gelu", lambda out, x: vllm.gelu_and_mul(out, x)),
+        ("gelu_tanh", lambda out, x: vllm.gelu_tanh_and_mul(out, x)),
+        ("silu_with_clamp", lambda out, x: vllm.silu_and_mul_with_clamp(out, x, 3, 2, 0.5)),
+        ("swigluoai_uninterleave", lambda out, x: vllm.silu_and_mul_with_clamp(out, x, 3, 2, 0.5)),
+        ("swigluoai", lambda out, x: vllm.swigluoai_and_mul(out, x, 2, 3)),
+        ("swiglustep", lambda out, x: vllm.swiglustep_and_mul(out, x, 3)),
+        ("situ", lambda out, x: vllm.situ_and_mul(out, x, 4, 5)),
+        ("silu_no_mul", lambda out, x: out.copy_(F.silu(x.double()))),
+        ("gelu_no_mul", lambda out, x: out.copy_(F.gelu(x.double()))),
+        ("gelu_tanh_no_mul", lambda out, x: out.copy_(tanh_gelu(x.double()))),
+        ("relu2_no_mul", lambda out, x: out.copy_(x.relu() ** 2)),
+    ],
+)
+def test_vllm_masked_activations(torch_device, activation, formula):
+    x = normal(2, 5, 64, device=torch_device)
+    got, wanted = x.new_ones(2, 2, 5, 64 if activation.endswith("no_mul") else 32)
+    counts = torch.tensor([5, 2], dtype=torch.int32, device=torch_device)
+    formula(wanted, x)
+    wanted[1, 2:] = 1
+    vllm.masked_moe_activation(got, x, counts, activation, 3, 2, 0.5, 4, 5)
+    assert_close(got, wanted)
+    vllm.masked_moe_activation(got[1].fill_(1), x[1], counts[1:], activation, 3, 2, 0.5, 4, 5)
+    assert_close(got, wanted)
+    with pytest.raises(ValueError, match="activation is 'mish'"):
+        vllm.masked_moe_activation(got, x, counts, "mish")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, n, q, s: vllm.silu_and_mul_quant(q[0], x[0], s[0, 0, :1]),
+        lambda x, n, q, s: vllm.silu_and_mul_per_block_quant(q[0], x[0], s[0], 128),
+        lambda x, n, q, s: vllm.silu_and_mul_per_block_quant(
+            q[0], x[0], s[0].view(2, 6).T, 128, None, True
+        ),
+        lambda x, n, q, s: vllm.situ_and_mul_quant(q[0], s[0], x[0], 4.0, -1.0, 128, n[1:], 2),
+        lambda x, n, q, s: vllm.persistent_masked_m_silu_mul_quant(x, n, q, s, True),
+        lambda x, n, q, s: vllm.masked_moe_activation(s, x[..., :4].float(), n, "swiglustep", 3.0),
+    ],
+)
+def test_vllm_under_compile(call):
+    """vLLM compiles its models."""
+
+    def run(x, counts):
+        data, scales = torch.ones(2, 6, 256).to(torch.float8_e4m3fn), torch.ones(2, 6, 2)
+        call(x, counts, data, scales)
+        return data.float(), scales
+
+    inputs = normal(2, 6, 512).bfloat16(), torch.tensor([6, 2], dtype=torch.int32)
+    torch.compiler.reset()
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*inputs), run(*inputs), rtol=0, atol=0)
 
 
 def exact_case(*rows, device):

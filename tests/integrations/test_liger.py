@@ -16,7 +16,7 @@ CONFIG = types.SimpleNamespace(
     num_local_experts=4,
 )
 GELU_CONFIG = types.SimpleNamespace(**vars(CONFIG) | {"hidden_act": "gelu"})
-MODULES = [name for name in liger.__all__ if name.endswith("MLP")]
+MODULES = [name for name in liger.__all__ if "MLP" in name and "Function" not in name]
 # Their own products take 16-bit operands, or round float32 ones to TF32.
 OWN_PRODUCTS = {"LigerMLP", "LigerFalconH1MLP", "LigerExperts"}
 
@@ -76,7 +76,8 @@ def test_functions(torch_device, name):
     a, b = (normal(2, 5, 32, device=torch_device, seed=seed) for seed in (0, 1))
     wanted = with_gradients(formula(a.double(), b.double()), [a, b])
     assert_alike(with_gradients(run(liger, a, b), [a, b]), wanted)
-    assert_alike([liger.liger_relu_squared(a)], [a.relu() ** 2])
+    forms = liger.liger_relu_squared, liger.LigerReLUSquaredFunction.apply, liger.LigerReLUSquared()
+    assert_alike([each(a) for each in forms], [a.relu() ** 2] * 3)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +116,26 @@ def test_experts(torch_device):
     assert_alike(with_gradients(got, inputs), with_gradients(y.view(x.shape), inputs))
 
 
+@pytest.mark.parametrize(
+    "name", ["LigerSwiGLUMLP", "LigerGEGLUMLP", "LigerPhi3SwiGLUMLP", "LigerBlockSparseTop2MLP"]
+)
+def test_a_forward_can_be_bound_to_a_models_own_module(name):
+    ours, theirs, x = build(liger, name, "cpu"), torch.nn.Module(), normal(5, 32, device="cpu")
+    for part, layer in ours.named_children():
+        theirs.add_module(part, layer)
+    theirs.forward = types.MethodType(type(ours).forward, theirs)
+    assert torch.equal(theirs(x), ours(x))
+
+
+def test_the_configs_of_gemma4_and_muse():
+    layers = dict(use_double_wide_mlp=True, num_hidden_layers=3, num_kv_shared_layers=1)
+    config = types.SimpleNamespace(**vars(CONFIG), **layers, hidden_activation="gelu")
+    modules = [liger.LigerGEGLUMLPForGemma4(config, layer) for layer in (None, 1, 2)]
+    assert [each.down_proj.in_features for each in modules] == [64, 64, 128]
+    with pytest.raises(ValueError, match="hidden_activation is 'gelu'"):
+        liger.LigerSwiGLUMLPForMuseGlimmer(config)
+
+
 def test_refusals():
     x = torch.ones(2, 4)
     with pytest.raises(ValueError, match="gate_multiplier is -1"):
@@ -146,7 +167,10 @@ def test_modules_against_the_real_liger(name, monkeypatch):
     prune = tuner.prune_configs
     monkeypatch.setattr(tuner, "prune_configs", lambda *arguments: prune(*arguments)[:1])
     dtype, tolerance = (torch.bfloat16, 2**-5) if name in OWN_PRODUCTS else (torch.float32, 1e-5)
-    real = build(pytest.importorskip("liger_kernel.transformers"), name, "cuda").to(dtype)
+    package = types.SimpleNamespace()
+    for module in ("swiglu", "geglu", "mlp", "tiled_mlp"):
+        vars(package).update(vars(pytest.importorskip(f"liger_kernel.transformers.{module}")))
+    real = build(package, name, "cuda").to(dtype)
     ours = build(liger, name, "cuda").to(dtype)
     ours.load_state_dict(real.state_dict())
     x, (index, weights) = normal(2, 5, 32, device="cuda"), routing("cuda")

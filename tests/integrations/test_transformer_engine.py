@@ -172,3 +172,16 @@ def test_parameters_and_their_first_values():
 def test_what_it_cannot_honour_is_refused_by_name(options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))} "):
         LayerNormMLP(4, 8, device="cpu", **options)
+
+
+def test_deferred_initialization(monkeypatch):
+    module, devices = LayerNormMLP(8, 16, device="meta"), []
+    to_empty = module.to_empty
+    monkeypatch.setattr(
+        module, "to_empty", lambda device: devices.append(device) or to_empty(device="cpu")
+    )
+    module.reset_parameters(defer_init=True)
+    assert module.fc1_weight.is_meta
+    module.reset_parameters()
+    assert devices == ["cuda"]
+    assert torch.equal(module.layer_norm_weight, torch.ones(8))

@@ -46,6 +46,10 @@ class LigerGELUMulFunction:
     apply = staticmethod(liger_geglu)
 
 
+class LigerReLUSquaredFunction:
+    apply = staticmethod(liger_relu_squared)
+
+
 class LigerFusedGateUpSiLUMulFunction:
     @staticmethod
     def apply(y: Tensor, in_place: bool = False) -> Tensor:

@@ -1,30 +1,39 @@
 """Liger's MLP modules, which are made from a transformers config."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import gatefuse.torch as gf
-from gatefuse.compat._liger_functions import LigerSiLUMulFunction
+from gatefuse.compat._liger_functions import LigerSiLUMulFunction, liger_relu_squared
 from gatefuse.torch._patch.forms import Choice, Dense
 
+_SEPARATE = Dense("gate_proj", "up_proj", "down_proj")
+_SILU = Choice(gf.Activation("silu"), None)
 _TANH_GELU = Choice(gf.Activation("gelu_tanh"), None)
 _SILU_NAMES = "silu", "swish"
 
 
-def _require_act(config: Any, names: tuple[str, ...]) -> None:
-    if getattr(config, "hidden_act", names[0]) not in names:
-        raise ValueError(
-            f"hidden_act is {config.hidden_act!r}; it must be one of {', '.join(names)}."
-        )
+def _require_act(config: Any, names: tuple[str, ...], key: str = "hidden_act") -> None:
+    if (name := getattr(config, key, names[0])) not in names:
+        raise ValueError(f"{key} is {name!r}; it must be one of {', '.join(names)}.")
+
+
+def _forward_of(form: Dense, choice: Choice) -> Callable[..., Tensor]:
+    """It reads only the projections, since Liger's users bind it to a model's own modules."""
+
+    def forward(self: nn.Module, x: Tensor) -> Tensor:
+        return form.run(self, choice, "preact", x)
+
+    return forward
 
 
 class _MLP(nn.Module):
     """It runs as a patched module does, so wrapped projections keep their own forward."""
 
-    _form = Dense("gate_proj", "up_proj", "down_proj")
-    _choice = Choice(gf.Activation("silu"), None)
+    _form = _SEPARATE
     _act_names: tuple[str, ...] | None = _SILU_NAMES
 
     def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
@@ -43,36 +52,75 @@ class _MLP(nn.Module):
     def _has_bias(self) -> bool:
         return False
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._form.run(self, self._choice, "preact", x)
-
 
 class LigerSwiGLUMLP(_MLP):
+    forward = _forward_of(_SEPARATE, _SILU)
+
+
+class LigerMLP(LigerSwiGLUMLP):
     pass
 
 
-class LigerMLP(_MLP):
+class LigerQwen3MoeSwiGLUMLP(LigerSwiGLUMLP):
     pass
 
 
-class LigerQwen3MoeSwiGLUMLP(_MLP):
-    pass
+class LigerHunyuanV1SwiGLUMLP(LigerSwiGLUMLP):
+    """`is_shared_mlp` changes nothing in Liger either."""
+
+    def __init__(
+        self, config: Any, layer_idx: int | None = None, is_shared_mlp: bool = False
+    ) -> None:
+        super().__init__(config)
+        self.layer_idx = layer_idx
+
+
+class LigerSwiGLUMLPForMuseGlimmer(LigerSwiGLUMLP):
+    _act_names = None
+
+    def __init__(self, config: Any) -> None:
+        key = "hidden_activation" if getattr(config, "hidden_activation", None) else "hidden_act"
+        _require_act(config, _SILU_NAMES, key)
+        super().__init__(config)
 
 
 class LigerGEGLUMLP(_MLP):
-    _choice, _act_names = _TANH_GELU, None
+    _act_names = None
+    forward = _forward_of(_SEPARATE, _TANH_GELU)
+
+
+class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
+    """With `use_double_wide_mlp`, the last layers, which share keys and values, are wider."""
+
+    def __init__(self, config: Any, layer_idx: int | None = None) -> None:
+        shared = getattr(config, "num_kv_shared_layers", 0)
+        wide = (
+            layer_idx is not None
+            and getattr(config, "use_double_wide_mlp", False)
+            and shared > 0
+            and layer_idx >= config.num_hidden_layers - shared
+        )
+        super().__init__(config, config.intermediate_size * (2 if wide else 1))
 
 
 class LigerPhi3SwiGLUMLP(_MLP):
     _form = Dense("gate_up_proj", None, "down_proj")
+    forward = _forward_of(_form, _SILU)
 
 
 class LigerBlockSparseTop2MLP(_MLP):
     _form = Dense("w1", "w3", "w2")
+    forward = _forward_of(_form, _SILU)
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.ffn_dim, self.hidden_dim = self.intermediate_size, self.hidden_size
 
 
 class LigerTiledSwiGLUMLP(_MLP):
     """Keeps only its input. Without `num_shards`, gatefuse chooses the chunks."""
+
+    _choice = _SILU
 
     def __init__(self, config: Any, num_shards: int | None = None) -> None:
         super().__init__(config)
@@ -111,6 +159,11 @@ class LigerFalconH1SwiGLUMLP(_MLP):
 
 class LigerFalconH1MLP(LigerFalconH1SwiGLUMLP):
     pass
+
+
+class LigerReLUSquared(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return liger_relu_squared(x)
 
 
 class LigerExperts(nn.Module):

@@ -152,10 +152,15 @@ class LayerNormMLP(nn.Module):
         self.fc1_bias = optional_bias(rows)
         self.fc2_weight = parameter(hidden_size, ffn_hidden_size)
         self.fc2_bias = optional_bias(hidden_size)
-        self.reset_parameters()
+        self.reset_parameters(defer_init=self.fc1_weight.is_meta)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """As in Transformer Engine, parameters on the meta device move to the GPU."""
+        if defer_init:
+            return
+        if self.fc1_weight.is_meta:
+            self.to_empty(device="cuda")
         self.layer_norm_weight.fill_(0 if self.zero_centered_gamma else 1)
         for bias in (self.layer_norm_bias, self.fc1_bias, self.fc2_bias):
             if bias is not None:

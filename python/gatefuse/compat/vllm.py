@@ -1,6 +1,6 @@
 """In place of vLLM's `torch.ops._C`. The output comes first, and every scale decodes."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ __all__ = [
     "gelu_new",
     "gelu_quick",
     "gelu_tanh_and_mul",
+    "masked_moe_activation",
     "mul_and_silu",
     "persistent_masked_m_silu_mul_quant",
     "relu_squared",
@@ -28,6 +29,8 @@ __all__ = [
 ]
 
 _E4M3_LARGEST = 448
+_PLAIN_ACTS = {"silu": "silu", "gelu": "gelu_erf", "gelu_tanh": "gelu_tanh"}
+_UNGATED_ACTS = {f"{name}_no_mul": act for name, act in (_PLAIN_ACTS | {"relu2": "relu2"}).items()}
 
 
 def silu_and_mul(result: Tensor, input: Tensor) -> None:
@@ -91,6 +94,43 @@ def relu_squared(out: Tensor, input: Tensor) -> None:
     gf.activate(input, act="relu2", out=out)
 
 
+def masked_moe_activation(
+    out: Tensor,
+    input: Tensor,
+    valid_token_counts: Tensor,
+    activation: str,
+    clamp_limit: float = 0.0,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    situ_beta: float = 1.0,
+    situ_linear_beta: float = -1.0,
+) -> None:
+    """A 2-D input has one count. As in vLLM, each activation reads only its own parameters."""
+    if input.ndim == 2:
+        out, input = out[None], input[None]
+    if activation in _UNGATED_ACTS:
+        gf.activate(input, act=_UNGATED_ACTS[activation], row_counts=valid_token_counts, out=out)
+        return
+    layout: Any = "halves"
+    if activation in _PLAIN_ACTS:
+        act = gf.Activation(_PLAIN_ACTS[activation])
+    elif activation in ("silu_with_clamp", "swigluoai_uninterleave"):
+        act = gf.Activation("clamped_silu", limit=clamp_limit, alpha=alpha, offset=beta)
+    elif activation == "swigluoai":
+        act = gf.Activation("clamped_silu", limit=clamp_limit, alpha=alpha, offset=1)
+        layout = "pairs"
+    elif activation == "swiglustep":
+        act = gf.Activation("step_silu", limit=clamp_limit)
+    elif activation == "situ":
+        act = _situ(situ_beta, situ_linear_beta)
+    else:
+        raise ValueError(
+            f"activation is {activation!r}; it must be one of silu_with_clamp, swigluoai, "
+            f"swigluoai_uninterleave, swiglustep, situ, {', '.join(_PLAIN_ACTS | _UNGATED_ACTS)}."
+        )
+    gf.glu(input, act=act, layout=layout, row_counts=valid_token_counts, out=out)
+
+
 def silu_and_mul_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
     quant = gf.Quant("tensor", scale=scale)
     gf.glu(input, act="silu", quant=quant, out=gf.Quantized(result, torch.empty_like(scale), quant))
@@ -129,8 +169,8 @@ def silu_and_mul_per_block_quant(
     gf.glu(
         input, act="silu", quant=quant, out_dtype=torch.float32, out=gf.Quantized(out, found, quant)
     )
-    rows, groups = found.shape
-    scales.as_strided(found.shape, (1, rows) if is_scale_transposed else (groups, 1)).copy_(found)
+    ordered = found.t() if is_scale_transposed else found
+    (scales if scales.is_contiguous() else scales.mT).view(ordered.shape).copy_(ordered)
 
 
 def situ_and_mul_quant(
