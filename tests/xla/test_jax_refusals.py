@@ -71,6 +71,19 @@ def test_what_is_no_array(value):
         gf.glu(value, act="silu")
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: gf.glu(x, act="silu"),
+        lambda x: gf.quantize(x, gf.Quant("block")),
+        lambda x: jax.vmap(lambda row: gf.glu(row, act="silu"))(x),
+    ],
+)
+def test_symbolic_shapes(call):
+    with pytest.raises(TypeError, match=r"has the symbolic shape \(n, 16\)"):
+        jax.eval_shape(call, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 16"), "float32"))
+
+
 def test_float64():
     with jax.enable_x64():
         with pytest.raises(TypeError, match="gate has the dtype float64"):

@@ -55,6 +55,7 @@ class Jax(Framework[Any]):
         if not isinstance(array, (Array, np.ndarray, Slot)):
             kind = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
             raise TypeError(f"{name} is a {kind}; it must be a jax.Array.")
+        _ffi.require_sizes(array.shape, name)
 
     def describe(
         self, array: Any, name: str, written: bool = False, integers: bool = False

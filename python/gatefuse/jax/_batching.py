@@ -35,6 +35,8 @@ def run(task: Task, arrays: Arrays) -> Arrays:
     @call.def_vmap
     def rule(size: int, in_batched: Any, arrays: Arrays) -> Any:
         (mapped,) = in_batched
+        for name, x in arrays.items():
+            _ffi.require_sizes(x.shape, name)
         arrays = {name: x if mapped[name] else x[None] for name, x in arrays.items()}
         return run(_batched(task, size, mapped), arrays), dict.fromkeys(task.outputs, True)
 

@@ -32,6 +32,14 @@ def _register() -> None:
 _register()
 
 
+def require_sizes(shape: Sequence[Any], name: str) -> None:
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise TypeError(
+            f"{name} has the symbolic shape {shape}; gatefuse needs every size while it is traced. "
+            "Export once for each shape."
+        )
+
+
 def describe(shape: Sequence[int], dtype: str, name: str) -> _native.Tensor:
     """A dense tensor with no address, which is enough to check a call."""
     if dtype not in _CODES:
