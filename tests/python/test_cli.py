@@ -1,6 +1,8 @@
 """The `gatefuse` command."""
 
 import json
+import os
+import subprocess
 import sys
 
 import numpy as np
@@ -17,6 +19,7 @@ from gatefuse._cli import _parser, check, formula, main, measure, workload
 from processes import run_code, run_python
 
 SMALL = "bench", "--width", "16", "--tokens", "2", "--device", "cpu"
+SMALL_CONFIG = '{"hidden_act": "silu", "hidden_size": 8}'
 
 
 @pytest.fixture
@@ -110,6 +113,25 @@ def test_bench_reports_in_three_forms(run, torch_device, tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_bench_writes_through_a_link_and_into_a_pipe(run, tmp_path):
+    file, link, pipe = (tmp_path / name for name in ("file", "link", "pipe"))
+    link.symlink_to(file)
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        assert [run(*SMALL, "--json", path)[0] for path in (link, pipe)] == [0, 0]
+        assert (link.is_symlink(), pipe.is_fifo()) == (True, True)
+        assert [json.loads(text)["width"] for text in (file.read_text(), reader.read())] == [16, 16]
+
+
+def test_a_reader_that_has_left_causes_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        command = [sys.executable, "-m", "gatefuse", "info"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
 def test_bench_can_compile_the_peer(run):
     assert "compiled us" in run(*SMALL, "--compile")[1]
 
@@ -153,6 +175,9 @@ def test_real_configs(tmp_path, family, act, width, depth):
         ([*SMALL, "--act", "situ"], None, "needs its parameter beta1, which has no default. Write"),
         ([*SMALL, "--act", "situ:4"], None, "write its parameters as in"),
         ([*SMALL, "--json", "missing/a.json"], None, "--json is missing/a.json"),
+        ([*SMALL, "--json", "config.json/a.json"], SMALL_CONFIG, "--json is config.json/a.json"),
+        (["bench", "--width", 10**20], None, "more than a tensor can hold"),
+        (["bench", "--width", 10**12, "--tokens", 10**12], None, "too little memory"),
         ([*SMALL, "--plot", "a.bmp"], None, "one of .png, .svg, .pdf"),
         (["bench", "--config", "missing.json"], None, "cannot read missing.json: No such file"),
         (["bench"], "{", "it is not JSON"),

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from gatefuse._cli.terminal import Refusal
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    if int(text) >= 2**63:
+        raise argparse.ArgumentTypeError(f"{text} is more than a tensor can hold")
     return int(text)
 
 
@@ -48,7 +51,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Exits with 1 if a check fails, and with 2 if the command cannot run."""
     arguments = _parser().parse_args(argv)
     try:
-        sys.exit(importlib.import_module(f"gatefuse._cli.{arguments.command}").run(arguments))
+        status = importlib.import_module(f"gatefuse._cli.{arguments.command}").run(arguments)
+        sys.stdout.flush()
+        sys.exit(status)
+    except BrokenPipeError:  # as into `head`; Python would fail again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except Refusal as reason:
         print(f"gatefuse {arguments.command}: {reason}", file=sys.stderr)
         sys.exit(2)

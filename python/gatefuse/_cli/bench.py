@@ -18,11 +18,23 @@ _TOKENS = {"cuda": [1, 512, 8192], "cpu": [1, 64]}
 _PLOT_SUFFIXES = ".png", ".svg", ".pdf"
 
 
+def _is_stream(path: Path) -> bool:
+    """Such as a pipe or a terminal, which must be written to and never replaced."""
+    return os.path.exists(path) and not (path.is_file() or path.is_dir())
+
+
+def _can_write(path: Path) -> bool:
+    if _is_stream(path):
+        return os.access(path, os.W_OK)
+    folder = os.path.dirname(os.path.realpath(path))
+    return not os.path.isdir(path) and os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
 def _check_outputs(arguments: Namespace) -> None:
     """Before the minutes of measuring."""
     paths = {flag: getattr(arguments, flag) for flag in ("json", "plot")}
     for flag, path in paths.items():
-        if path is not None and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        if path is not None and not _can_write(path):
             raise Refusal(f"--{flag} is {path}; it must be a file in a folder that can be written.")
     if paths["plot"] is not None:
         if paths["plot"].suffix.lower() not in _PLOT_SUFFIXES or paths["plot"] == paths["json"]:
@@ -32,16 +44,20 @@ def _check_outputs(arguments: Namespace) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    """A file is written whole or not at all, and a link to it stays a link."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        if _is_stream(path):
+            path.write_bytes(content)
+        else:
+            partial.write_bytes(content)
+            partial.replace(target)
     except OSError as error:
         raise Refusal(f"cannot write {path}: {error.strerror}.") from error
     finally:
-        if partial.parent.is_dir():
-            partial.unlink(missing_ok=True)
+        if os.path.exists(partial):
+            partial.unlink()
 
 
 def _line(result: Result) -> dict[str, str]:
@@ -122,7 +138,8 @@ def run(arguments: Namespace) -> int:
     try:
         _measure(job, device, arguments, results)
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
+        too_large = "allocate" in str(error) or "size calculation overflowed" in str(error)
+        if not (too_large or isinstance(error, torch.OutOfMemoryError)):
             raise
         raise Refusal(
             f"{device} has too little memory for this shape. Use fewer tokens."
