@@ -5,8 +5,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+[[ $# == 0 ]] && set -- -n 2 tests/kernels
 runtime() { c++ -print-file-name="$1"; }
 LD_PRELOAD="$(runtime libasan.so) $(runtime libstdc++.so) $PWD/build/sanitized/libgatefuse.so" \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
   PYTHONPATH=tests:examples/custom_activation \
-  exec python -m pytest -p formula --capture=sys --devices=cpu,emulator ${@:--n 2 tests/kernels}
+  exec python -m pytest -p formula --capture=sys --devices=cpu,emulator "$@"

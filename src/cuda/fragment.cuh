@@ -92,6 +92,8 @@ class Fragment {
     }
   }
 
+  GF_DEVICE uint32_t word(int index) const { return words_[index]; }
+
   // Leaves what a store and a load would.
   static GF_DEVICE void round(float* values, Dtype given) {
     Fragment fragment;

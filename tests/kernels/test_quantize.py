@@ -186,6 +186,26 @@ def test_nvfp4_beside_every_tie(guarded, scale):
     check(guarded, x, dict(recipe="nvfp4", scale=scale))
 
 
+@pytest.mark.parametrize("scale", [1.0, 0.3, 1.9999999, 2.0**-64, 3e-20, 2.0**64, 1.9e19])
+def test_nvfp4_scales_beside_every_tie(guarded, scale):
+    steps = np.arange(127, dtype=np.uint8).view("float8_e4m3fn").astype(np.float64)
+    ties = ((steps + np.append(steps[1:], 480)) / 2 * 6 * F32.type(scale)).astype(F32)
+    beside = (ties.view(np.int32) + np.arange(-4, 4, dtype=np.int32)[:, None]).view(F32)
+    x = np.repeat(beside, 16, axis=1) * np.tile(np.linspace(-1, 0.9, 16, dtype=F32), 127)
+    for each in (x, x.T):
+        check(guarded, each, dict(recipe="nvfp4", scale=scale))
+
+
+@pytest.mark.parametrize("power", [-127, -121, 0, 125])
+def test_mxfp4_of_every_bfloat16_under_one_scale(guarded, power):
+    values = np.nan_to_num(every_value(BF16).astype(F32))
+    sizes = np.abs(values).astype(np.float64) / 2.0**power
+    values = np.resize(values[(sizes < 8) & ((sizes > 2**-6) | (sizes == 0))], (80, 31))
+    x = np.concatenate([values, np.full((80, 1), 4 * 2.0**power, F32)], axis=1).astype(BF16)
+    for each in (x, x.T):
+        check(guarded, each, dict(recipe="mx", dtype="e2m1", mx_rule="floor"))
+
+
 def test_enough_tiles_to_be_taken_in_bands(guarded):
     experts = Experts(counts=(2, *[0] * 14, 1, 0, 2))
     x = uneven((18, 2, 16400), BF16)

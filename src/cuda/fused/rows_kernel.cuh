@@ -79,11 +79,10 @@ struct SegmentShare {
     }
     tensor.close();
     if (sweep.measure) return;
-    store_runs(quant.format, output.rowwise, track, runs(plane, 0), multipliers);
+    store_runs(quant, output.rowwise, track, runs(plane, 0), multipliers);
     GF_NO_UNROLLING
     for (int turn = kTurns; turn < turns; ++turn) {
-      store_runs(quant.format, output.rowwise, {track.place(turn), 1, 1}, runs(plane, turn),
-                 multipliers);
+      store_runs(quant, output.rowwise, {track.place(turn), 1, 1}, runs(plane, turn), multipliers);
     }
   }
 };

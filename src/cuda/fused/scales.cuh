@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/fused/amax.cuh"
+#include "cuda/fused/nvfp4.cuh"
 #include "cuda/fused/ptx/cache.cuh"
 #include "cuda/fused/store_runs.cuh"
 
@@ -127,8 +128,11 @@ GF_DEVICE Multipliers group_scales(const Quant& quant, const Lines& lines, const
                                    Widen widen) {
   if (quant.recipe == Recipe::kMx)
     return small_group_scales<Recipe::kMx, 2>(quant, lines, track, runs, global, tensor);
-  if (quant.recipe == Recipe::kNvfp4)
-    return small_group_scales<Recipe::kNvfp4, 1>(quant, lines, track, runs, global, tensor);
+  if (quant.recipe == Recipe::kNvfp4) {
+    return has_usual_nvfp4(track, global)
+               ? usual_nvfp4_scales(quant, lines, track, runs, global, tensor)
+               : small_group_scales<Recipe::kNvfp4, 1>(quant, lines, track, runs, global, tensor);
+  }
   return large_group_scales(quant, lines, track, runs, tensor, widen);
 }
 

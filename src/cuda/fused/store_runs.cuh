@@ -3,6 +3,7 @@
 
 #include "cuda/fused/encode.cuh"
 #include "cuda/fused/held.cuh"
+#include "cuda/fused/mxfp4.cuh"
 
 namespace gatefuse::cuda {
 
@@ -101,11 +102,17 @@ GF_DEVICE void store_words(const Lines& lines, const Track& track,
 
 // Stores cast(value * multiplier).
 template <class Runs>
-GF_DEVICE void store_runs(Dtype format, const Lines& lines, const Track& track, const Runs& runs,
-                          const Multipliers& multipliers) {
+GF_DEVICE void store_runs(const Quant& quant, const Lines& lines, const Track& track,
+                          const Runs& runs, const Multipliers& multipliers) {
   uint32_t words[kTurns][kRun / 4];
+  const Dtype format = quant.format;
   if (format == Dtype::kE2M1) {
-    encode_runs<Dtype::kE2M1>(track, runs, multipliers, words);
+    constexpr bool kBf16 = requires { encode_mxfp4(runs, 0, nullptr, words); };
+    if (!kBf16 || quant.recipe != Recipe::kMx) {
+      encode_runs<Dtype::kE2M1>(track, runs, multipliers, words);
+    } else if constexpr (kBf16) {
+      encode_mxfp4(runs, track.turns, multipliers.of_turn, words);
+    }
     return store_words<Dtype::kE2M1>(lines, track, words);
   }
   if (format == Dtype::kE4M3) {

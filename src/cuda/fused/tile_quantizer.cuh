@@ -95,7 +95,7 @@ class TileQuantizer {
     } else if (way.raises_amax && tensor_.wanted()) {
       tensor_.add(amax_of(way.track, runs));
     }
-    if (!sweep_.measure) store_runs(quant.format, way.lines, way.track, runs, multipliers);
+    if (!sweep_.measure) store_runs(quant, way.lines, way.track, runs, multipliers);
   }
 
   const FusedProblem& problem_;

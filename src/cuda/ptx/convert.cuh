@@ -39,6 +39,19 @@ __device__ __forceinline__ uint32_t max_magnitude_x2(uint32_t a, uint32_t b) {
 #endif
 }
 
+__device__ __forceinline__ uint32_t abs_bf16x2(uint32_t pair) {
+  uint32_t result;
+  asm("abs.bf16x2 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+// Rounds once, and keeps subnormals.
+__device__ __forceinline__ uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 // These two saturate, fill the low 16 bits, and need sm_89.
 __device__ __forceinline__ uint32_t to_e4m3x2(float low, float high) {
   uint16_t result;

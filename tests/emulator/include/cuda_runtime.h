@@ -74,6 +74,19 @@ inline int __float2int_rn(float x) {
 inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, unsigned bits) {
   return high << bits | low >> (32 - bits);
 }
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= ((uint64_t{high} << 32 | low) >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  return result;
+}
+inline uint32_t __viaddmin_u16x2(uint32_t a, uint32_t b, uint32_t c) {
+  return std::min((a + b) & 0xFFFF, c & 0xFFFF) |
+         std::min(((a >> 16) + (b >> 16)) & 0xFFFF, c >> 16) << 16;
+}
+inline uint32_t __vimin3_u16x2(uint32_t a, uint32_t b, uint32_t c) {
+  return __viaddmin_u16x2(__viaddmin_u16x2(a, 0, b), 0, c);
+}
 inline void atomicMax(int* target, int value) { *target = std::max(*target, value); }
 
 enum cudaError_t {

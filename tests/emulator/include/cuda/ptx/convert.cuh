@@ -14,7 +14,7 @@ struct SmallFloat {
   static constexpr uint32_t kSign = 1U << (kExponentBits + kMantissaBits);
   static constexpr uint32_t kInfinite = kSign - (1U << kMantissaBits);
 
-  static uint32_t encode(float value) {
+  static uint32_t encode(double value) {
     if (std::isnan(value)) return kSign - 1;
     const double size = std::min<double>(std::abs(value), 1e39);
     const int exponent = std::max(std::ilogb(size), 1 - kBias);
@@ -47,6 +47,16 @@ template <bool kBf16>
 uint32_t max_magnitude_x2(uint32_t a, uint32_t b) {
   return std::max(a & 0x7FFF, b & 0x7FFF) | std::max(a & 0x7FFF0000, b & 0x7FFF0000) |
          ((a ^ b) & 0x80008000);
+}
+
+inline uint32_t abs_bf16x2(uint32_t pair) { return pair & 0x7FFF7FFF; }
+
+inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const double product = double{Bf16::decode(a >> shift)} * Bf16::decode(b >> shift);
+    return Bf16::encode(product + Bf16::decode(c >> shift)) << shift;
+  };
+  return half(0) | half(16);
 }
 
 inline void from_f16x2(uint32_t pair, float& low, float& high) {
