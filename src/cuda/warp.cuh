@@ -17,6 +17,10 @@ GF_DEVICE uint32_t scan(uint32_t value, Combine combine) {
   return value;
 }
 
+GF_DEVICE uint32_t running_sum(uint32_t value) {
+  return scan(value, [](uint32_t a, uint32_t b) { return a + b; });
+}
+
 GF_DEVICE uint32_t from_last_lane(uint32_t value) {
   return __shfl_sync(kAllLanes, value, kWarpSize - 1);
 }

@@ -1,12 +1,11 @@
 // Adds up the parts that the tiles left. The order is fixed, so every run gives the same bits.
 
+#include "cuda/bias_sums.cuh"
 #include "cuda/fused/site.cuh"
 #include "cuda/fused/steps.cuh"
 
 namespace gatefuse::cuda {
 namespace {
-
-constexpr int kSumWarps = 32;
 
 struct BiasArguments {
   Rows rows;
@@ -15,28 +14,16 @@ struct BiasArguments {
   uint32_t width;
 };
 
-// A block has 32 columns of one row of the gradient, and its warps take the tiles in turn.
 __global__ void __launch_bounds__(kSumWarps* kWarpSize)
     bias_sums_kernel(const __grid_constant__ BiasArguments arguments) {
-  __shared__ float sums[kSumWarps][kWarpSize];
-  const auto& [rows, dbias, parts, width] = arguments;
-  const uint32_t lane = threadIdx.x % kWarpSize;
-  const uint32_t warp = threadIdx.x / kWarpSize;
-  const uint32_t column = blockIdx.x * kWarpSize + lane;
+  const Rows& rows = arguments.rows;
   take_turn();
-
-  const uint32_t end = rows.first_tile(dbias.per_expert ? blockIdx.y + 1 : rows.experts);
-  float sum = 0;
-  for (uint32_t tile = rows.first_tile(blockIdx.y) + warp; tile < end && column < width;
-       tile += kSumWarps) {
-    if (rows.tile(tile).live > 0) sum += parts[size_t{tile} * width + column];
-  }
-  sums[warp][lane] = sum;
-  __syncthreads();
-  if (warp != 0 || column >= width) return;
-  for (int other = 1; other < kSumWarps; ++other) sum += sums[other][lane];
-  Fragment<Mixed, 1>::store(dbias.row(blockIdx.y) + column * dbias.column_stride, &sum,
-                            dbias.dtype);
+  const uint32_t end = rows.first_tile(arguments.dbias.per_expert ? blockIdx.y + 1 : rows.experts);
+  store_bias_sums(arguments.dbias, arguments.width, rows.first_tile(blockIdx.y), end,
+                  [&](size_t tile, uint32_t column) {
+                    const bool live = rows.tile(tile).live > 0;
+                    return live ? arguments.parts[tile * arguments.width + column] : 0.0f;
+                  });
 }
 
 struct RowArguments {

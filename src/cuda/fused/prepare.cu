@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "cuda/expert_rows.cuh"
 #include "cuda/fused/site.cuh"
 #include "cuda/fused/steps.cuh"
-#include "cuda/warp.cuh"
 
 namespace gatefuse::cuda {
 namespace {
@@ -26,26 +26,16 @@ GF_DEVICE void clear(const ByteRange& range) {
     range.data[thread < head ? thread : thread + 16 * vectors] = {};
 }
 
-// One warp takes 32 experts at a time.
 GF_DEVICE void tile_experts(const Rows& rows) {
-  uint32_t rows_before = rows.clamp_offset(rows.offsets[0], 0);
   uint32_t tiles_before = 0;
-  for (uint32_t first = 0; first < rows.experts; first += kWarpSize) {
-    const uint32_t expert = first + threadIdx.x;
-    const int32_t given = expert < rows.experts ? rows.offsets[expert + 1] : 0;
-    const uint32_t end = scan(rows.clamp_offset(given, rows_before),
-                              [](uint32_t a, uint32_t b) { return larger(a, b); });
-    const uint32_t neighbour = __shfl_up_sync(kAllLanes, end, 1);
-    const uint32_t begin = threadIdx.x == 0 ? rows_before : neighbour;
-    const uint32_t tiles = ceil_div(end - begin, kTile);
-    const uint32_t next_tile =
-        tiles_before + scan(tiles, [](uint32_t a, uint32_t b) { return a + b; });
+  for_each_offset(rows.offsets, rows.experts, rows.count, [&](uint32_t expert, RowRange range) {
+    const uint32_t tiles = ceil_div(range.count, kTile);
+    const uint32_t next_tile = tiles_before + running_sum(tiles);
     if (expert < rows.experts)
       rows.padded_offsets[expert + 1] = static_cast<int32_t>(next_tile * kTile);
-    rows.enter_tiles(expert, begin, end, next_tile - tiles);
-    rows_before = from_last_lane(end);
+    rows.enter_tiles(expert, range.first, range.first + range.count, next_tile - tiles);
     tiles_before = from_last_lane(next_tile);
-  }
+  });
   if (threadIdx.x == 0) rows.padded_offsets[0] = 0;
   for (uint32_t index = tiles_before + threadIdx.x; index < rows.tiles; index += kWarpSize)
     rows.table[index] = {};

@@ -1,12 +1,11 @@
 // What follows a product. Parts are added in a fixed order, so every run gives the same bits.
 
-#include "cuda/fragment.cuh"
+#include "cuda/bias_sums.cuh"
 #include "cuda/linear/steps.cuh"
 
 namespace gatefuse::cuda {
 namespace {
 
-constexpr int kSumWarps = 32;
 constexpr int kThreads = 256;
 
 GF_DEVICE bool is_live(const Experts& experts, uint32_t row) {
@@ -15,15 +14,11 @@ GF_DEVICE bool is_live(const Experts& experts, uint32_t row) {
   return !experts || (row >= experts.schedule->first_row && row < experts.schedule->end_row);
 }
 
-// A block has 32 columns of one row of one half's gradient, and its warps take the parts in turn.
 __global__ void __launch_bounds__(kSumWarps* kWarpSize)
     bias_sums_kernel(const __grid_constant__ LinearProblem problem) {
-  __shared__ float sums[kSumWarps][kWarpSize];
   const Experts& experts = problem.experts;
   const uint32_t half = blockIdx.z;
   const uint32_t expert = blockIdx.y;
-  const uint32_t warp = threadIdx.x / kWarpSize;
-  const uint32_t column = blockIdx.x * kWarpSize + lane_id();
   const Bias& dbias = problem.bias[half];
   take_turn();
   if (!dbias || (expert > 0 && !dbias.per_expert)) return;
@@ -31,15 +26,10 @@ __global__ void __launch_bounds__(kSumWarps* kWarpSize)
   const size_t first = experts ? experts.first_tiles[expert] : 0;
   const size_t end = experts ? experts.first_tiles[dbias.per_expert ? expert + 1 : experts.count]
                              : problem.row_tiles;
-  float sum = 0;
-  for (size_t part = first * problem.parts_per_tile + warp;
-       part < end * problem.parts_per_tile && column < problem.width; part += kSumWarps)
-    sum += problem.bias_parts[(part * 2 + half) * problem.width + column];
-  sums[warp][lane_id()] = sum;
-  __syncthreads();
-  if (warp != 0 || column >= problem.width) return;
-  for (int other = 1; other < kSumWarps; ++other) sum += sums[other][lane_id()];
-  Fragment<Mixed, 1>::store(dbias.row(expert) + column * dbias.column_stride, &sum, dbias.dtype);
+  store_bias_sums(dbias, problem.width, first * problem.parts_per_tile,
+                  end * problem.parts_per_tile, [&](size_t part, uint32_t column) {
+                    return problem.bias_parts[(part * 2 + half) * problem.width + column];
+                  });
 }
 
 __global__ void row_sums_kernel(const __grid_constant__ LinearProblem problem) {

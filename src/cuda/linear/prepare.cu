@@ -1,41 +1,22 @@
 // What must be in place before a product: the experts' tiles, and what no tile writes.
 
+#include "cuda/expert_rows.cuh"
 #include "cuda/linear/steps.cuh"
-#include "cuda/warp.cuh"
 
 namespace gatefuse::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 
-struct RowRange {
-  uint32_t first;
-  uint32_t count;
-};
-
-GF_DEVICE uint32_t add(uint32_t a, uint32_t b) { return a + b; }
-GF_DEVICE uint32_t maximum(uint32_t a, uint32_t b) { return larger(a, b); }
-
-// A warp calls visit(expert, rows) for 32 experts at a time. Those past the last have no rows.
+// As for_each_offset, but for row counts too.
 template <class Visitor>
 GF_DEVICE void for_each_expert(const LinearProblem& problem, Visitor visit) {
   const Experts& experts = problem.experts;
-  const auto offset = [&](uint32_t index) {
-    return experts.offsets[index] < 0 ? 0
-                                      : min_of<uint32_t>(experts.offsets[index], problem.tokens);
-  };
-  uint32_t rows_before = experts.offsets != nullptr ? offset(0) : 0;
+  if (experts.counts == nullptr)
+    return for_each_offset(experts.offsets, experts.count, problem.tokens, visit);
   for (uint32_t expert = lane_id(); expert - lane_id() < experts.count; expert += kWarpSize) {
-    const bool real = expert < experts.count;
-    if (experts.counts != nullptr) {
-      visit(expert, RowRange{expert * experts.capacity, real ? experts.live_rows(expert) : 0});
-      continue;
-    }
-    const uint32_t end = scan(larger(real ? offset(expert + 1) : 0, rows_before), maximum);
-    const uint32_t neighbour = __shfl_up_sync(kAllLanes, end, 1);
-    const uint32_t first = lane_id() == 0 ? rows_before : neighbour;
-    visit(expert, RowRange{first, end - first});
-    rows_before = from_last_lane(end);
+    const uint32_t live = expert < experts.count ? experts.live_rows(expert) : 0;
+    visit(expert, RowRange{expert * experts.capacity, live});
   }
 }
 
@@ -51,15 +32,15 @@ GF_DEVICE void tile_experts(const LinearProblem& problem) {
     if (expert == 0) experts.schedule->first_row = rows.first;
     if (expert == experts.count - 1) experts.schedule->end_row = rows.first + rows.count;
   });
-  const Schedule schedule =
-      Schedule::choose(from_last_lane(scan(tiles, add)), from_last_lane(scan(paired_tiles, add)),
-                       problem.column_tiles(), problem.depth);
+  const Schedule schedule = Schedule::choose(from_last_lane(running_sum(tiles)),
+                                             from_last_lane(running_sum(paired_tiles)),
+                                             problem.column_tiles(), problem.depth);
   if (lane_id() == 0) experts.schedule->schedule = schedule, experts.first_tiles[0] = 0;
 
   uint32_t tiles_before = 0;
   for_each_expert(problem, [&](uint32_t expert, RowRange rows) {
     const uint32_t count = round_up(ceil_div(rows.count, height), 1 + schedule.shares_weights);
-    const uint32_t end = tiles_before + scan(count, add);
+    const uint32_t end = tiles_before + running_sum(count);
     if (expert < experts.count) experts.first_tiles[expert + 1] = end;
     for (uint32_t tile = 0; tile < count; ++tile) {
       experts.tiles[end - count + tile] = {
