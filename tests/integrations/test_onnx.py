@@ -87,6 +87,31 @@ def test_products_modules_biases_and_row_scales():
         assert_close(got, wanted.detach())
 
 
+@pytest.mark.filterwarnings("ignore")  # it is deprecated, and warns of every check on a shape
+def test_the_torchscript_exporter(tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mlp = gf.GatedMLP(32, 16, act="silu", bias=True)
+
+        def forward(self, x):
+            return [
+                self.mlp(x),
+                gf.glu(x, x.flip(-1), act="silu", row_scale=x[..., 0]),
+                *(gf.glu(x, act=act) for act in ACTIVATIONS),
+                *(gf.glu(x, act="silu", layout=layout) for layout in PACKED_LAYOUTS),
+                *(gf.activate(x, act=act) for act in UNGATED),
+            ]
+
+    torch.manual_seed(0)
+    model, x, path = Model().eval(), normal(0, (5, 3, 32), F32), tmp_path / "model.onnx"
+    options = dict(dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "batch", 1: "tokens"}})
+    torch.onnx.export(model, (torch.zeros(2, 4, 32),), path, **options)
+    results = onnxruntime.InferenceSession(path).run(None, {"x": x})
+    for got, wanted in zip(results, model(torch.as_tensor(x)), strict=True):
+        assert_close(got, wanted.detach())
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [

@@ -38,7 +38,7 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
 
 def is_exporting() -> bool:
     if not torch.compiler.is_exporting():
-        return False
+        return torch._C._is_tracing() and torch.onnx.is_in_onnx_export()  # with dynamo=False
     # Not is_in_onnx_export, which is always false under the strict tracer that the exporter tries.
     from torch.onnx._internal.exporter import _flags
 
