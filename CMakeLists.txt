@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(gatefuse VERSION 0.1.0 LANGUAGES C CXX)
+project(gatefuse VERSION 0.1.0 LANGUAGES NONE)
 
 option(GATEFUSE_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(GATEFUSE_JAX "Build the XLA handlers of gatefuse.jax into the Python package" ON)
@@ -18,6 +18,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+include(cmake/compilers.cmake)
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 
@@ -50,15 +51,16 @@ function(gatefuse_shared_library target)
   if(SKBUILD)
     install(TARGETS ${target} LIBRARY DESTINATION gatefuse)
   else()
-    install(TARGETS ${target})
+    install(TARGETS ${target} EXPORT ${target})
   endif()
 endfunction()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/cpu/*.cpp)
 gatefuse_shared_library(gatefuse ${sources})
 add_library(gatefuse::gatefuse ALIAS gatefuse)
-target_include_directories(gatefuse PUBLIC include)
-target_include_directories(gatefuse SYSTEM PUBLIC ${DLPACK_INCLUDE_DIR} PRIVATE ${HWY_INCLUDE_DIR})
+target_include_directories(gatefuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_include_directories(gatefuse SYSTEM PUBLIC $<BUILD_INTERFACE:${DLPACK_INCLUDE_DIR}>
+                           PRIVATE ${HWY_INCLUDE_DIR})
 target_link_libraries(gatefuse PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/cpu_targets.cmake)
 
@@ -77,7 +79,7 @@ if(SKBUILD)
     add_subdirectory(bindings/xla)
   endif()
 else()
-  install(DIRECTORY include/gatefuse TYPE INCLUDE)
+  include(cmake/install.cmake)
 endif()
 
 if(GATEFUSE_TESTS)

@@ -20,7 +20,7 @@ test: $(VENV)/.test build sanitized
 	pytest -n 2
 
 test-full: test test-ggml
-	tools/test_wheels.sh
+	pytest tests/packages/check_packages.py
 	tools/test_cutlass.sh
 
 test-ggml: $(VENV)/.test build

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 HEADER = ROOT / "include/gatefuse/gatefuse.h"
 RECORD = ROOT / "tests/abi/record.txt"
 # The folder is where CMake puts DLPack on a system that has none.
-CLANG = ["clang", "-std=c11", "-isystem", ROOT / "build/python/_deps/dlpack-src/include"]
+CLANG = ["clang", "-std=c11", "-isystem", ROOT / "build/python/fetched/libdlpack-dev/include"]
 
 
 def output_of(*command):

@@ -45,4 +45,4 @@ units '^bindings/' | grep -v -E "$ggml_units" | tidy -p build/python
 llama_cpp=$(tools/test_ggml.sh --source)
 units "$ggml_units" | xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- -std=c++20 -Iinclude \
   -DGATEFUSE_GGML_{VERSION,COMMIT}='"0"' -isystem"$llama_cpp"/{include,ggml/include,ggml/src} \
-  -isystem build/python/_deps/dlpack-src/include 2> >(grep -v 'warnings\? generated' >&2)
+  -isystem build/python/fetched/libdlpack-dev/include 2> >(grep -v 'warnings\? generated' >&2)

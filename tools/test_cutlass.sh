@@ -23,7 +23,7 @@ fi
 
 # The last folder is where CMake puts DLPack on a system that has none.
 flags=(-std=c++20 -O2 -DNDEBUG -gencode arch=compute_90a,code=sm_90a --expt-relaxed-constexpr
-  -Iinclude -isystem "$headers" -isystem build/python/_deps/dlpack-src/include)
+  -Iinclude -isystem "$headers" -isystem build/python/fetched/libdlpack-dev/include)
 
 nvcc "${flags[@]}" -Werror=all-warnings examples/cutlass/*.cu -o "$folder/example" \
   -DGATEFUSE_CUSTOM_ACTIVATIONS="\"$PWD/examples/custom_activation/hardswish.inc\""
