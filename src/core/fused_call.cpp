@@ -111,7 +111,8 @@ void merge_row_dims(const Shape& shape, FusedProblem& problem) {
 void check_overlap(FusedArguments& arguments) {
   const auto& tensors = arguments.call.tensors;
   const bool all_plain =
-      !arguments.problem.quant && std::ranges::all_of(tensors, is_plain, &Tensor::dtype);
+      !arguments.problem.quant &&
+      std::ranges::all_of(tensors, [](const Tensor& each) { return is_plain(each.dtype); });
   const bool planning = arguments.reader.planning();
   if (all_plain && !planning && tensors[kGate].elements > 0) elementwise_problem(arguments.call);
   for (int operand = 0; operand < kOperandCount; ++operand) {
