@@ -7,6 +7,7 @@ import copy
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 import gatefuse.torch as gf
 from bench import peers
 from bench.report import Row, row
-from gatefuse._cli.timing import interleave, on_host
+from gatefuse._cli.timing import interleave
 
 
 def _config(family: str, *sizes: int, **others: Any) -> dict[str, Any]:
@@ -46,7 +47,7 @@ CONFIGS = {
 BATCH = 4, 2048
 LONG_CONTEXT = 16384
 LENGTHS = range(64, 1024)
-NEW_TOKENS = 32
+NEW_TOKENS = 16
 DEVICE = "cuda"
 
 Models = dict[str, Any]
@@ -97,6 +98,14 @@ def _synchronize() -> None:
         torch.cuda.synchronize()
 
 
+def _microseconds(call: Callable[[], Any]) -> float:
+    _synchronize()
+    start = perf_counter()
+    call()
+    _synchronize()
+    return (perf_counter() - start) * 1e6
+
+
 def _peak_megabytes(call: Callable[[], Any]) -> int | None:
     """Beyond what was allocated before."""
     if DEVICE != "cuda":
@@ -132,8 +141,7 @@ def _rows(
     calls: Mapping[str, Callable[[], Any]], share: int, memory: Mapping[str, Any], **labels: Any
 ) -> Iterator[Row]:
     """One for each contender, against Liger if it is there. A call is `share` steps."""
-    rounds = {name: on_host(call, 1, _synchronize) for name, call in calls.items()}
-    times = interleave(rounds, 5)
+    times = interleave({name: functools.partial(_microseconds, calls[name]) for name in calls}, 7)
     for time in times.values():
         time["us"] = round(time["us"] / share, 1)
     baseline = "Liger" if "Liger" in times else "stock"
@@ -157,7 +165,6 @@ def _train(models: Models, batches: Sequence[Tensor], **labels: Any) -> Iterator
             optimizer.step()
             optimizer.zero_grad()
 
-    _check_agreement(models, batches[0])
     calls = {name: functools.partial(steps, model) for name, model in models.items()}
     memory = {}
     for name, model in models.items():
@@ -167,6 +174,8 @@ def _train(models: Models, batches: Sequence[Tensor], **labels: Any) -> Iterator
         body = functools.partial(_without_the_head, model, batches[0])
         memory[name] = {"step MB": step, "activations MB": (body(), _peak_megabytes(body))[1]}
         optimizer.zero_grad()
+    # Only now, since Liger tunes its kernels for the first shape that it meets.
+    _check_agreement(models, batches[0])
     yield from _rows(calls, len(batches), memory, **labels)
 
 

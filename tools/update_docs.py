@@ -1,6 +1,6 @@
-"""Rewrites the docs' tables from the library's list of activations and from bench/results/.
+"""Rewrites the docs' tables and pictures from the list of activations and from bench/results/.
 
-Run `python -m tools.update_docs`. With --check it only fails if a table is out of date.
+Run `python -m tools.update_docs`. With --check it only fails if one is out of date.
 """
 
 import json
@@ -13,6 +13,7 @@ from typing import Any
 
 from bench import ggml_report, report
 from gatefuse._activation import DEFINITIONS
+from tools import charts
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -89,14 +90,17 @@ def tables() -> dict[str, str]:
 
 
 def main() -> None:
-    current = tables()
+    current, write = tables(), "--check" not in sys.argv
+    stale = charts.update(ROOT, write)
     for page in ROOT.glob("docs/*.md"):
         text = page.read_text()
         updated = BLOCK.sub(lambda match: f"{match[1]}{current[match[2]]}\n{match[3]}", text)
-        if updated != text and "--check" in sys.argv:
-            sys.exit(f"{page.name} is out of date: run python -m tools.update_docs")
         if updated != text:
-            page.write_text(updated)
+            stale.append(page.name)
+            if write:
+                page.write_text(updated)
+    if stale and not write:
+        sys.exit(f"Out of date: {', '.join(stale)}. Run python -m tools.update_docs")
 
 
 if __name__ == "__main__":
