@@ -17,11 +17,14 @@ test: $(VENV)/.test build sanitized
 	ctest --test-dir build/python --output-on-failure
 	ctest --test-dir build/sanitized --output-on-failure
 	tools/sanitized_pytest.sh
+	tools/test_threads.sh
+	tools/test_fuzz.sh
 	pytest -n 2
 
 test-full: test test-ggml
 	pytest tests/packages/check_packages.py
 	tools/test_cutlass.sh
+	tools/test_aarch64.sh
 
 test-ggml: $(VENV)/.test build
 	tools/test_ggml.sh $(ARGS)

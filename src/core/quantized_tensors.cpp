@@ -72,10 +72,6 @@ Lines lines_of(const Tensor& tensor, const Rows& rows) {
   return lines;
 }
 
-Tensor read_float(FusedArguments& arguments, const DLTensor* given, const char* name) {
-  return arguments.reader.read_dense(given, name, Dtype::kF32, 1, "it is a single value.");
-}
-
 void refuse_stray_global(const Quant& quant, const DLTensor* given, const char* name) {
   if (given != nullptr && !quant.has_global_scale()) {
     refuse(name,
@@ -112,8 +108,8 @@ void read_input(FusedArguments& arguments, Operand operand, Input& input) {
   arguments.ledger.add_input(scale);
   refuse_stray_global(input.quant, given.global_scale, names.global_scale);
   if (input.quant.has_global_scale()) {
-    input.global_scale = data_as<float>(
-        arguments.ledger.add_input(read_float(arguments, given.global_scale, names.global_scale)));
+    input.global_scale = data_as<float>(arguments.ledger.add_input(
+        arguments.reader.read_float(given.global_scale, names.global_scale)));
   }
 }
 
@@ -149,7 +145,7 @@ void read_quantized_output(FusedArguments& arguments, const gf_output& given, co
   refuse_stray_global(quant, given.given_scale, names.given_scale);
   if (quant.has_global_scale()) {
     output.global_scale = data_as<float>(
-        ledger.add_output(read_float(arguments, given.global_scale, names.global_scale)));
+        ledger.add_output(arguments.reader.read_float(given.global_scale, names.global_scale)));
   }
   if (given.given_scale != nullptr) {
     if (quant.pow2 || quant.min_scale != FLT_MIN) {
@@ -158,10 +154,10 @@ void read_quantized_output(FusedArguments& arguments, const gf_output& given, co
              "Leave them out here; updating the scale takes them.");
     }
     output.given_scale = data_as<float>(
-        ledger.add_input(read_float(arguments, given.given_scale, names.given_scale)));
+        ledger.add_input(arguments.reader.read_float(given.given_scale, names.given_scale)));
   }
   if (given.amax != nullptr) {
-    const Tensor amax = read_float(arguments, given.amax, names.amax);
+    const Tensor amax = arguments.reader.read_float(given.amax, names.amax);
     if (data_as<Amax>(amax) != arguments.problem.outputs[0].amax)
       ledger.add_output(amax);  // both gradients may raise one
     output.amax = data_as<Amax>(amax);

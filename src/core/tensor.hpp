@@ -69,6 +69,10 @@ class TensorReader {
     return tensor;
   }
 
+  Tensor read_float(const DLTensor* given, const char* name) {
+    return read_dense(given, name, Dtype::kF32, 1, "it is a single value.");
+  }
+
   // All tensors of a call are on one device.
   [[nodiscard]] DLDevice device() const { return device_; }
 

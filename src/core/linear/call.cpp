@@ -207,8 +207,7 @@ Scalar read_scalar(LinearCall& call, const float* value, const DLTensor* on_devi
                    const char* name, float fallback) {
   if (on_device == nullptr) return {value != nullptr ? *value : fallback};
   if (value != nullptr) refuse(name, " is given both by value and on the device. Pass one.");
-  return {0, data_as<float>(call.ledger.add_input(call.reader.read_dense(
-                 on_device, name, Dtype::kF32, 1, "it is a single value.")))};
+  return {0, data_as<float>(call.ledger.add_input(call.reader.read_float(on_device, name)))};
 }
 
 // A gradient may replace a matrix that the epilogue reads: each element is read before it is

@@ -56,9 +56,8 @@ void require_dtype(LinearCall& call, Dtype dtype, const char* name) {
 
 bool is_fp8(Dtype format) { return format == Dtype::kE4M3 || format == Dtype::kE5M2; }
 
-const Tensor& read_float(LinearCall& call, const DLTensor* given, const char* name, bool written) {
-  const Tensor tensor =
-      call.reader.read_dense(given, name, Dtype::kF32, 1, "it is a single value.");
+const Tensor& add_float(LinearCall& call, const DLTensor* given, const char* name, bool written) {
+  const Tensor tensor = call.reader.read_float(given, name);
   return written ? call.ledger.add_output(tensor) : call.ledger.add_input(tensor);
 }
 
@@ -90,7 +89,7 @@ Factors read_factors(LinearCall& call, const gf_scales& given, const Quant& quan
   call.ledger.add_input(scale);
   if (quant.has_global_scale()) {
     return {
-        data_as<float>(read_float(call, given.global_scale, "an operand's global_scale", false))};
+        data_as<float>(add_float(call, given.global_scale, "an operand's global_scale", false))};
   }
   if (given.global_scale != nullptr) {
     refuse(data.name, " has a global_scale, but its recipe has none. Leave it out.");
@@ -126,14 +125,12 @@ void read_result_scales(LinearCall& call, const gf_output& given, const Tensor& 
       refuse(data.name,
              ".given_scale is used as it is, but pow2 or min_scale is set. Leave them out.");
     }
-    result.given_scale = data_as<float>(read_float(call, given.given_scale, "given_scale", false));
-    result.global_scale =
-        data_as<float>(read_float(call, given.global_scale, "global_scale", true));
+    result.given_scale = data_as<float>(add_float(call, given.given_scale, "given_scale", false));
+    result.global_scale = data_as<float>(add_float(call, given.global_scale, "global_scale", true));
   } else if (given.given_scale != nullptr || given.global_scale != nullptr) {
     refuse(data.name, " has a given_scale or a global_scale, but blocks have none. Leave it out.");
   }
-  if (given.amax != nullptr)
-    result.amax = data_as<Amax>(read_float(call, given.amax, "amax", true));
+  if (given.amax != nullptr) result.amax = data_as<Amax>(add_float(call, given.amax, "amax", true));
 }
 
 }  // namespace
