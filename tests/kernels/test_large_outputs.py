@@ -38,6 +38,7 @@ def test_quantized(recipe, width):
     small, large, copies = small_and_large(width, BF16, 8 << 20)
     quant = gf.Quant(recipe, columnwise=True)
     got, wanted = (gf.glu(*x[1:], act="silu", quant=quant) for x in (large, small))
+    assert got.data.ctypes.data % 64 == got.columnwise.data.ctypes.data % 64 == 0
     assert_repeats(got.data.view(np.uint8), wanted.data.view(np.uint8), copies)
     assert_repeats(
         got.columnwise.data.T.view(np.uint8), wanted.columnwise.data.T.view(np.uint8), copies
