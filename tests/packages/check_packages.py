@@ -148,7 +148,7 @@ def test_find_package(prefix, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "source")
     run("cmake", "-S", tmp_path / "source", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", tmp_path)
-    assert "0 tests failed out of 2" in run("ctest", cwd=tmp_path)
+    assert run("ctest", cwd=tmp_path).count(" Passed ") == 2
 
 
 @pytest.mark.parametrize("command", [("cc", "-std=c99", "swiglu.c"), ("c++", "swiglu.cpp")])

@@ -228,3 +228,9 @@ def test_without_pytorch():
         f"{len(DEFINITIONS) + 5} passed, 1 skipped",
         "gatefuse bench: this command needs torch: pip install torch",
     ]
+
+
+def test_a_formula_keeps_the_tail_of_softplus():
+    x = np.float64([-80, 0, 30])
+    got = formula.evaluate("log(1 + exp(x))", x, {})
+    np.testing.assert_allclose([got.value, got.slope], [np.logaddexp(0, x), 1 / (1 + np.exp(-x))])

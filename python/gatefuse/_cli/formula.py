@@ -44,6 +44,8 @@ def _call(name: str, a: Dual, *others: Dual) -> Dual:
             return a.chain(np.exp(z), np.exp(z))
         case "log", ():
             return a.chain(np.log(z), 1 / z)
+        case "log1p", ():
+            return a.chain(np.log1p(z), 1 / (1 + z))
         case "sqrt", ():
             return a.chain(np.sqrt(z), 0.5 / np.sqrt(z))
         case "abs", ():
@@ -91,7 +93,9 @@ def _evaluate(node: ast.expr, names: Mapping[str, Dual]) -> Dual:
             return names[name]
         case ast.UnaryOp(ast.USub(), operand):
             return _operate(ast.Sub(), Dual(0.0), *each(operand))
-        # As written, these two cancel to nothing in the negative tail.
+        # As written, these cancel to nothing in the negative tail.
+        case ast.Call(ast.Name("log"), [ast.BinOp(ast.Constant(1), ast.Add(), small)]):
+            return _call("log1p", *each(small))
         case ast.BinOp(
             ast.Constant(1), ast.Add(), ast.Call(ast.Name("erf" | "tanh" as name), args)
         ):
