@@ -63,6 +63,28 @@ def ranges(
     )
 
 
+def by_mlp(rows: list[report.Row], cell: Callable[[report.Row], str]) -> str:
+    """A line for each model and batch, and a column for each contender."""
+    lines: dict[tuple[str, ...], dict[str, str]] = {}
+    for row in rows:
+        labels = row["labels"]
+        key = {name: labels[name] for name in ("model", "tokens") if name in labels}
+        lines.setdefault(tuple(key.values()), key)[labels["MLP"]] = cell(row)
+    return report.markdown(list(lines.values()))
+
+
+def model_times(rows: list[report.Row]) -> str:
+    return by_mlp(
+        rows, lambda row: f"{row['times']['gatefuse']['us'] / 1e3:.1f} ({report.speedup(row):.3f}x)"
+    )
+
+
+def model_times_and_memory(rows: list[report.Row]) -> str:
+    memory = by_mlp(rows, lambda row: "{step MB} / {activations MB}".format(**row["labels"]))
+    parts = "Milliseconds:", model_times(rows), "Peak MB, of the step / of activations:", memory
+    return "\n\n".join(parts)
+
+
 # Suites too long to show whole. The others get the benchmark's own table.
 SUMMARIES: dict[str, Callable[[list[report.Row]], str]] = {
     "activations": lambda rows: ranges(rows, ["work", "dtype"], "shape", report.share_of_copy),
@@ -72,6 +94,9 @@ SUMMARIES: dict[str, Callable[[list[report.Row]], str]] = {
     ),
     "linear-activations": lambda rows: ranges(rows, ["work"], "shape", report.speedup),
     "linear-sweep": lambda rows: ranges(rows, ["tokens"], "work", report.speedup),
+    "training": model_times_and_memory,
+    "lora": model_times_and_memory,
+    "generate": model_times,
     "cpu": lambda rows: ranges(rows, ["work", "act"], "dtype", report.speedup),
     "cpu-quant": lambda rows: ranges(rows, ["recipe"], "work", report.speedup),
     **ggml_report.TABLES,
