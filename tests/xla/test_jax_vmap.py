@@ -129,3 +129,11 @@ def test_other_stacks_are_used_under_vmap(options):
         q.dequantize()
     wanted = np.stack([gf.quantize(each, quant).dequantize() for each in x])
     assert_same_bits(np.asarray(jax.vmap(gf.dequantize)(q)), wanted)
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_a_batch_on_a_later_axis_beside_a_shared_up(batch):
+    """A batch of two must not be taken for a gate and an up."""
+    gate, up = normal(0, (8, batch, 128), F32), normal(1, (8, 128), F32)
+    y = jax.vmap(lambda g, u: gf.glu(g, u, act="silu"), in_axes=(1, None), out_axes=1)(gate, up)
+    assert_accurate(np.asarray(y), oracle.forward(SILU, gate, up[:, None].repeat(batch, 1)))
