@@ -120,7 +120,13 @@ def packed_tensors_sharded_along_their_width(mesh):
         y, moves = compare(mesh, run, formula, [(5, width)], [Shard(1)])
         assert (y.placements, moves) == (((Shard(1),), 0) if stays else ((WHOLE,), 1))
         assert compare(mesh, run, formula, [(5, width)], [Shard(0)])[1] == 0
-    compare(mesh, glu, in_blocks(6), [(5, 12)], [_StridedShard(1, split_factor=2)])
+    strided = _StridedShard(1, split_factor=2)
+    if torch.__version__ >= "2.12":
+        compare(mesh, glu, in_blocks(6), [(5, 12)], [strided])
+        return
+    for run in (DTensor.full_tensor, glu):  # PyTorch 2.11 cannot gather it, and says so
+        with pytest.raises(ValueError, match="_StridedShard"):
+            run(spread(mesh, torch.ones(5, 12), strided))
 
 
 @case
