@@ -7,7 +7,6 @@ import copy
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 import gatefuse.torch as gf
 from bench import peers
 from bench.report import Row, row
-from gatefuse._cli.timing import interleave
+from gatefuse._cli.timing import interleave, on_host
 
 
 def _config(family: str, *sizes: int, **others: Any) -> dict[str, Any]:
@@ -98,14 +97,6 @@ def _synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def _microseconds(call: Callable[[], Any]) -> float:
-    _synchronize()
-    start = perf_counter()
-    call()
-    _synchronize()
-    return (perf_counter() - start) * 1e6
-
-
 def _peak_megabytes(call: Callable[[], Any]) -> int | None:
     """Beyond what was allocated before."""
     if DEVICE != "cuda":
@@ -141,7 +132,8 @@ def _rows(
     calls: Mapping[str, Callable[[], Any]], share: int, memory: Mapping[str, Any], **labels: Any
 ) -> Iterator[Row]:
     """One for each contender, against Liger if it is there. A call is `share` steps."""
-    times = interleave({name: functools.partial(_microseconds, calls[name]) for name in calls}, 7)
+    rounds = {name: on_host(call, 1, _synchronize, warm_up=False) for name, call in calls.items()}
+    times = interleave(rounds, 7)
     for time in times.values():
         time["us"] = round(time["us"] / share, 1)
     baseline = "Liger" if "Liger" in times else "stock"

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gatefuse.torch as gf
+from gatefuse._cli.timing import compiled
 
 aten = torch.ops.aten
 
@@ -53,12 +54,6 @@ def optional(name: str) -> ModuleType | None:
     except ImportError as error:
         print(f"{name} is left out: {error}", file=sys.stderr)
         return None
-
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Specialized for one shape, which is PyTorch at its fastest."""
-    torch.compiler.reset()  # past a few shapes it would fall back on eager without a word
-    return torch.compile(function, fullgraph=True, dynamic=False)
 
 
 def forward(act: str, device: str) -> dict[str, Contender]:

@@ -28,6 +28,13 @@ def wrong_dtype(name: str, dtype: object) -> TypeError:
     )
 
 
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
 def gradient_buffers(out: Any, has_up: bool) -> tuple[Any, Any]:
     """Splits a backward call's `out` into dgate and dup."""
     if not has_up or out is None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gatefuse.torch as gf
-from gatefuse._cli.timing import Call, Times, interleave, on_host
+from gatefuse._cli.timing import Call, Times, compiled, interleave, on_host
 from gatefuse._cli.workload import Workload
 from gatefuse.torch._onnx import FORMULAS
 
@@ -35,8 +35,7 @@ def _contenders(ours: Function, theirs: Function | None, compile: bool) -> dict[
     """A custom activation has no formula in PyTorch."""
     contenders = {"gatefuse": ours} | ({} if theirs is None else {"eager": theirs})
     if theirs is not None and compile:
-        torch.compiler.reset()  # past a few shapes it would fall back on eager without a word
-        contenders["compiled"] = torch.compile(theirs, fullgraph=True, dynamic=False)
+        contenders["compiled"] = compiled(theirs)
     return contenders
 
 

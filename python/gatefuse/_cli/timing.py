@@ -12,6 +12,12 @@ Round = Callable[[], float]  # runs one, and returns the microseconds for each c
 Times = dict[str, dict[str, float]]
 
 
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Specialized for one shape, which is PyTorch at its fastest."""
+    torch.compiler.reset()  # past a few shapes it would fall back on eager without a word
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
 def interleave(contenders: Mapping[str, Round], rounds: int = 9) -> Times:
     """Each contender's median, and its interquartile range as a share of that."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
@@ -52,11 +58,14 @@ def in_graph(calls: Sequence[Call]) -> Round:
     return run
 
 
-def on_host(call: Call, repeats: int, synchronize: Call = lambda: None) -> Round:
+def on_host(
+    call: Call, repeats: int, synchronize: Call = lambda: None, warm_up: bool = True
+) -> Round:
     """Wall-clock time, with the cost of the call from Python."""
 
     def run() -> float:
-        call()
+        if warm_up:
+            call()
         synchronize()
         start = time.perf_counter()
         for _ in range(repeats):

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from gatefuse import _native
-from gatefuse._framework import DTYPE_CODES, INTEGER_CODES, wrong_dtype
+from gatefuse._framework import DTYPE_CODES, INTEGER_CODES, dense_strides, wrong_dtype
 from gatefuse.jax._task import Arrays, Task
 
 _TARGET = "gatefuse"
@@ -44,10 +44,7 @@ def describe(shape: Sequence[int], dtype: str, name: str) -> _native.Tensor:
     """A dense tensor with no address, which is enough to check a call."""
     if dtype not in _CODES:
         raise wrong_dtype(name, dtype)
-    strides = [1] * len(shape)
-    for axis in reversed(range(len(shape) - 1)):
-        strides[axis] = strides[axis + 1] * shape[axis + 1]
-    return 0, tuple(shape), tuple(strides), _CODES[dtype], -1
+    return 0, tuple(shape), dense_strides(shape), _CODES[dtype], -1
 
 
 def varying_axes(*trees: Any) -> frozenset[Any]:

@@ -67,15 +67,15 @@ def _backward(
     also: Also,
     extras: Mapping[str, Any],
 ) -> Any:
-    if has_dtensor(dy, gate, up, *gradient_buffers(out, up is not None)):
+    dgate, dup = gradient_buffers(out, up is not None)
+    tensors = (dgate, dup, dy, gate, up)
+    if has_dtensor(*tensors):
         from gatefuse.torch import _sharding_rules
 
         _sharding_rules.refuse(out=out, also=also or None)
         return _sharding_rules.backward(_backward, spec, dy, gate, up, dtype, extras)
     if also or _fused.is_needed(extras, dy, gate, up):
         return fused_backward(spec, dy, gate, up, out, dtype, also, extras)
-    dgate, dup = gradient_buffers(out, up is not None)
-    tensors = (dgate, dup, dy, gate, up)
     direct = dy is not None and gate is not None and is_direct(*tensors)
     if not direct:
         check_tensors(dy=dy, gate=gate, up=up, dgate=dgate, dup=dup)

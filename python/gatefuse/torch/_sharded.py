@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from gatefuse._framework import dense_strides
 from gatefuse._spec import BLOCKS, PAIRS, SPLIT, UNGATED, Spec
 
 Axes = Sequence[str | None]  # None for an axis that must be whole
@@ -79,13 +80,6 @@ def _placements(chosen: Axes, axes: Axes, otherwise: Placement) -> list[Placemen
     ]
 
 
-def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
-    return tuple(strides)
-
-
 def run(
     call: Callable[..., Any],
     spec: Spec,
@@ -110,7 +104,7 @@ def run(
             mesh,
             _placements(chosen, axes, Partial()),
             shape=Size(shape),
-            stride=_dense_strides(shape),
+            stride=dense_strides(shape),
         )
         for shard, (shape, axes) in zip(
             found if isinstance(found, tuple) else (found,), results, strict=True

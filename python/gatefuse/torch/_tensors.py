@@ -14,6 +14,7 @@ from gatefuse.torch._dispatch import check_tensors
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _ALL_CODES = _CODES | {getattr(torch, name): code for name, code in INTEGER_CODES.items()}
+DTYPES = tuple(_CODES)
 
 
 def get_num_threads() -> int:

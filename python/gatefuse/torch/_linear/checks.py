@@ -13,7 +13,7 @@ from gatefuse._spec import BLOCKS, SPLIT, UNGATED, Layout, Spec
 from gatefuse.torch._dispatch import check_tensors
 from gatefuse.torch._fused import Quantized
 from gatefuse.torch._linear import halves
-from gatefuse.torch._tensors import TORCH
+from gatefuse.torch._tensors import DTYPES, TORCH
 
 _OR_AUTOCAST = "Convert it, or use torch.autocast."
 
@@ -41,10 +41,7 @@ def autocast(x: Any, *others: Any) -> list[Any]:
     if not isinstance(x, Tensor) or x.is_meta or not torch.is_autocast_enabled(x.device.type):
         return [x, *others]
     dtype = torch.get_autocast_dtype(x.device.type)
-    eligible = torch.float32, torch.float16, torch.bfloat16
-    return [
-        t.to(dtype) if isinstance(t, Tensor) and t.dtype in eligible else t for t in (x, *others)
-    ]
+    return [t.to(dtype) if isinstance(t, Tensor) and t.dtype in DTYPES else t for t in (x, *others)]
 
 
 def tensors(required: Sequence[str], **given: Any) -> None:

@@ -21,7 +21,6 @@ from gatefuse.torch._linear.path import AUTO
 from gatefuse.torch._tensors import TORCH
 
 MODE = Mode(PREACT, AUTO, 0, 0)
-DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 _SETTINGS = Settings(*MODE.route)[1:]
 

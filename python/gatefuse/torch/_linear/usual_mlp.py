@@ -9,9 +9,10 @@ from gatefuse._spec import HALVES, SPLIT, Spec
 from gatefuse.torch._autograd import bare_apply, refuse_second_derivative
 from gatefuse.torch._dispatch import is_direct, needs_gradient
 from gatefuse.torch._linear import layer
+from gatefuse.torch._linear.halves import preact_spec
 from gatefuse.torch._linear.operands import Operands
-from gatefuse.torch._linear.shortcuts import DTYPES, fuse, general_gradients, is_dense
-from gatefuse.torch._tensors import TORCH
+from gatefuse.torch._linear.shortcuts import fuse, general_gradients, is_dense
+from gatefuse.torch._tensors import DTYPES, TORCH
 
 
 def takes(spec: Spec, x: Any, w_gate: Any, w_up: Any, w_down: Any) -> bool:
@@ -30,10 +31,6 @@ def takes(spec: Spec, x: Any, w_gate: Any, w_up: Any, w_down: Any) -> bool:
     return spec.layout == HALVES and w_gate.shape == (2 * width, depth)
 
 
-def _packed(spec: Spec) -> Spec:
-    return Spec(spec.act, spec.params, HALVES, 0)
-
-
 def _forward(
     spec: Spec, x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -50,7 +47,7 @@ def _forward(
             gate, up = out.tensor_split(2, 1)
             torch.mm(tokens, w_gate.t(), out=gate)
             torch.mm(tokens, w_up.t(), out=up)
-        TORCH.forward(_packed(spec), both, None, hidden, None)
+        TORCH.forward(preact_spec(spec), both, None, hidden, None)
     y = torch.nn.functional.linear(hidden, w_down)
     # Autograd would refuse `y += residual` on a view that was made in here.
     return y.detach() if keep and y._is_view() else y, preact
@@ -73,7 +70,7 @@ def _through_activation(
 def _backward(ctx: Any, dy: Tensor, saved: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     x, w_gate, w_up, w_down, preact = saved
     needs_x, needs_gate, needs_up, needs_down, _ = ctx.needs_input_grad
-    spec, dy, preact = _packed(ctx.spec), dy.contiguous().flatten(0, -2), preact.flatten(0, -2)
+    spec, dy, preact = preact_spec(ctx.spec), dy.contiguous().flatten(0, -2), preact.flatten(0, -2)
     if not (needs_x or needs_gate or needs_up):
         return None, None, None, dy.t().mm(TORCH.forward(spec, preact, None, None, None)), None
 

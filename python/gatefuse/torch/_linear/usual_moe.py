@@ -11,6 +11,7 @@ from gatefuse.torch._dispatch import is_direct, needs_gradient
 from gatefuse.torch._linear import layer, routing, shortcuts
 from gatefuse.torch._linear.matmul import MOST_GROUPS, capability
 from gatefuse.torch._linear.operands import Operands
+from gatefuse.torch._tensors import DTYPES
 
 
 def _are_aligned(w: Tensor, w_down: Tensor) -> bool:
@@ -32,7 +33,7 @@ def takes(spec: Spec, *tensors: Any) -> bool:
     for each, dtype in zip(tensors, dtypes, strict=True):
         if not shortcuts.is_dense(each, dtype, device):
             return False
-    if (x.ndim, w_down.ndim, index.ndim) != (2, 3, 2) or weights.dtype not in shortcuts.DTYPES:
+    if (x.ndim, w_down.ndim, index.ndim) != (2, 3, 2) or weights.dtype not in DTYPES:
         return False
     (tokens, depth), (experts, outputs, width) = x.shape, w_down.shape
     return (

@@ -14,8 +14,8 @@ from gatefuse._spec import Layout
 from gatefuse.torch._functional import glu
 from gatefuse.torch._linear.mlp import Save, gated_mlp
 from gatefuse.torch._linear.moe import moe_mlp
+from gatefuse.torch._tensors import DTYPES
 
-_DTYPES = torch.float32, torch.float16, torch.bfloat16
 _EXPERT_PARAMETERS = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
 
 
@@ -42,7 +42,7 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def _is_plain_weight(weight: Any) -> bool:
-    return type(weight) in (nn.Parameter, Tensor) and weight.dtype in _DTYPES
+    return type(weight) in (nn.Parameter, Tensor) and weight.dtype in DTYPES
 
 
 def _parameter(module: nn.Module, name: str) -> Any:
@@ -83,7 +83,7 @@ class Dense(NamedTuple):
         return ((layout, False) for layout in layouts)
 
     def takes(self, module: nn.Module, *inputs: Tensor) -> bool:
-        return len(inputs) == 1 and inputs[0].dtype in _DTYPES
+        return len(inputs) == 1 and inputs[0].dtype in DTYPES
 
     def obstacle(self, module: nn.Module) -> str | None:
         """To fusing the products, as things stand now."""
@@ -134,7 +134,7 @@ class Dense(NamedTuple):
             # A plain layer takes no other dtype. A wrapped one's weight says nothing about that.
             if (self.casts or _is_plain(down)) and not torch.is_autocast_enabled(x.device.type):
                 dtype = getattr(_parameter(down, "weight"), "dtype", None)
-                if dtype is not hidden.dtype and dtype in _DTYPES:
+                if dtype is not hidden.dtype and dtype in DTYPES:
                     hidden = hidden.to(dtype)
             y: Tensor = down(hidden)
             return y
