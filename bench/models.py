@@ -1,19 +1,27 @@
-"""Whole transformers models, with random weights: stock, compiled, with Liger's MLP, and patched.
+"""Whole transformers models with random weights: stock, patched, and with Liger's MLP.
 
-All contenders of a row share one set of weights, and differ in nothing but their MLPs.
+The contenders of a row share one set of weights and every setting, and differ only in their MLPs.
+`python -m bench.models` measures single rows, and `--list` shows their names.
 """
 
+import argparse
 import copy
+import fnmatch
 import functools
+import gc
+import itertools
+import json
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import gatefuse.torch as gf
-from bench import peers
+from bench import peers, report
 from bench.report import Row, row
 from gatefuse._cli.timing import interleave, on_host
 
@@ -46,10 +54,36 @@ CONFIGS = {
 BATCH = 4, 2048
 LONG_CONTEXT = 16384
 LENGTHS = range(64, 1024)
-NEW_TOKENS = 16
+NEW_TOKENS = {"eager": 16, "compiled": 64}  # the prompt is never compiled, and should weigh little
+ROUNDS = 7
 DEVICE = "cuda"
 
 Models = dict[str, Any]
+
+
+class Case(NamedTuple):
+    """One row. Its `variant` is "checkpointed", "short" batches, a "long" context, or empty."""
+
+    suite: str
+    model: str
+    mode: str
+    variant: str = ""
+
+    @property
+    def name(self) -> str:
+        return "/".join(filter(None, (self.suite, self.model.partition(",")[0], *self[2:])))
+
+
+def cases() -> list[Case]:
+    dense = [name for name, config in CONFIGS.items() if "moe" not in config["model_type"]]
+    modes, variants = ("eager", "compiled"), ("", "checkpointed")
+    return [
+        *itertools.starmap(Case, itertools.product(["training"], CONFIGS, modes, variants)),
+        *(Case("training", name, "eager", "short") for name in CONFIGS),
+        *itertools.starmap(Case, itertools.product(["lora"], dense, modes, variants)),
+        Case("lora", dense[0], "eager", "long"),
+        *itertools.starmap(Case, itertools.product(["generate"], CONFIGS, modes)),
+    ]
 
 
 def build(name: str, **changes: Any) -> Any:
@@ -67,6 +101,11 @@ def layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]
 
 
+def _patch(model: Any, **options: Any) -> None:
+    patched = gf.patch(model, **options).patched
+    assert len(patched) == len(layers(model)), f"patch took only {list(patched)}"
+
+
 def _use_liger(model: Any) -> None:
     """What Liger's own patch does to an MLP, with none of its other kernels."""
     from liger_kernel.transformers import LigerExperts, LigerSwiGLUMLP
@@ -75,6 +114,13 @@ def _use_liger(model: Any) -> None:
         module = getattr(layer.mlp, "experts", layer.mlp)
         kind = LigerSwiGLUMLP if module is layer.mlp else LigerExperts
         module.forward = functools.partial(kind.forward, module)
+
+
+CONTENDERS: dict[str, Callable[[Any], None]] = {
+    "patched": _patch,
+    "save=input": functools.partial(_patch, save="input"),
+    "Liger": _use_liger,
+}
 
 
 def compile_layers(model: Any) -> None:
@@ -87,13 +133,14 @@ def twin(stock: Any) -> Any:
     return copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
 
 
-def _variants(stock: Any, **changes: Callable[[Any], Any]) -> Models:
-    if DEVICE == "cuda" and peers.optional("liger_kernel"):
-        changes["Liger"] = _use_liger
+def _variants(stock: Any, case: Case, contenders: Sequence[str]) -> Models:
     models = {"stock": stock}
-    for name, change in changes.items():
-        models[name] = twin(stock)
-        change(models[name])
+    for name in contenders:
+        if name == "save=input" and (case.suite == "generate" or case.variant == "checkpointed"):
+            continue  # nothing is kept there anyway
+        if name != "Liger" or (DEVICE == "cuda" and peers.optional("liger_kernel")):
+            models[name] = twin(stock)
+            CONTENDERS[name](models[name])
     return models
 
 
@@ -112,49 +159,71 @@ def peak_megabytes(call: Callable[[], Any]) -> int | None:
     return round((torch.cuda.max_memory_allocated() - before) / 1e6)
 
 
-def _without_the_head(model: Any, ids: Tensor) -> None:
-    model.get_decoder()(input_ids=ids, use_cache=False).last_hidden_state.mean().backward()
-
-
 def _tokens(model: Any, *shape: int) -> Tensor:
     return torch.randint(model.config.vocab_size, shape, device=DEVICE)
 
 
-def _check_agreement(models: Models, ids: Tensor) -> None:
-    """A contender that computes something else is no baseline."""
-    with torch.no_grad():
-        logits = {
-            name: model(input_ids=ids[:1, :64], use_cache=False).logits.float()
-            for name, model in models.items()
-            if name != "compiled"  # which would compile once more
-        }
-    for name, each in logits.items():
-        error = torch.dist(each, logits["stock"]) / logits["stock"].norm()
-        assert error < 0.1, f"{name} differs from the stock model by {error:.1%}"
+def _hidden_states(model: Any, ids: Tensor) -> Tensor:
+    return model.get_decoder()(input_ids=ids, use_cache=False).last_hidden_state
+
+
+def _warm_up(calls: dict[str, Callable[[], Any]], models: Models, ids: Tensor) -> None:
+    """Also checks that all compute the same. Liger is left out of a setting that it cannot run."""
+    results = {}
+    for name, call in list(calls.items()):
+        try:
+            call()
+        except Exception as error:
+            if name != "Liger":
+                raise
+            print(f"Liger is left out: {error!r:.300}", file=sys.stderr)
+            del calls[name]
+            continue
+        results[name] = _hidden_states(models[name], ids).detach().float()
+        distance = torch.dist(results[name], results["stock"]) / results["stock"].norm()
+        assert distance < 0.1, f"{name} differs from the stock model by {distance:.1%}"
 
 
 def _rows(
-    calls: Mapping[str, Callable[[], Any]], share: int, memory: Mapping[str, Any], **labels: Any
+    calls: Mapping[str, Callable[[], Any]], share: int, notes: Mapping[str, Any], **labels: Any
 ) -> Iterator[Row]:
-    """One for each contender, against Liger if it is there. A call is `share` steps."""
+    """One for each contender, against the stock model. A call is `share` steps."""
     rounds = {name: on_host(call, 1, synchronize, warm_up=False) for name, call in calls.items()}
-    times = interleave(rounds, 7)
+    times = interleave(rounds, ROUNDS)
     for time in times.values():
         time["us"] = round(time["us"] / share, 1)
-    baseline = "Liger" if "Liger" in times else "stock"
     for name, time in times.items():
-        yield row(
-            {"gatefuse": time, baseline: times[baseline]},
-            **labels,
-            MLP=name,
-            **memory.get(name, {}),
-        )
+        both = {"gatefuse": time, "stock": times["stock"]}
+        yield row(both, **labels, MLP=name, **notes.get(name, {}))
 
 
-def _train(models: Models, batches: Sequence[Tensor], **labels: Any) -> Iterator[Row]:
+def _batches(model: Any, variant: str) -> tuple[list[Tensor], Any]:
+    """With their label."""
+    if variant == "short":
+        lengths = sorted(random.Random(0).sample(LENGTHS, 6), reverse=True)
+        return [_tokens(model, 1, each) for each in lengths], f"1x{lengths[-1]} to {lengths[0]}"
+    shape = (1, LONG_CONTEXT) if variant == "long" else BATCH
+    return [_tokens(model, *shape)], shape
+
+
+def _prepare_training(model: Any, case: Case) -> None:
+    model = model.get_base_model() if case.suite == "lora" else model
+    model.train()
+    if case.variant == "checkpointed":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if case.mode == "compiled":
+        compile_layers(model)
+        model.loss_function = torch.compile(model.loss_function)
+
+
+def _train(models: Models, case: Case) -> Iterator[Row]:
     """Forward, backward and AdamW. With a rate of zero, all contenders see the same weights."""
-    trained = [weight for weight in models["stock"].parameters() if weight.requires_grad]
+    stock = models["stock"]
+    batches, tokens = _batches(stock, case.variant)
+    trained = [weight for weight in stock.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
+    for model in models.values():
+        _prepare_training(model, case)
 
     def steps(model: nn.Module) -> None:
         for ids in batches:
@@ -162,60 +231,126 @@ def _train(models: Models, batches: Sequence[Tensor], **labels: Any) -> Iterator
             optimizer.step()
             optimizer.zero_grad()
 
+    def without_the_head(model: nn.Module, keep_gradients: bool = False) -> None:
+        _hidden_states(model, batches[0]).mean().backward()
+        if not keep_gradients:
+            optimizer.zero_grad()
+
     calls = {name: functools.partial(steps, model) for name, model in models.items()}
+    _warm_up(calls, models, batches[0])
+    bodies = {name: functools.partial(without_the_head, models[name]) for name in calls}
     memory = {}
-    for name, model in models.items():
-        calls[name]()
+    for name, body in bodies.items():
         step = peak_megabytes(calls[name])
-        # Run twice, so that the weights' gradients are there already and do not count.
-        body = functools.partial(_without_the_head, model, batches[0])
-        memory[name] = {"step MB": step, "activations MB": (body(), peak_megabytes(body))[1]}
-        optimizer.zero_grad()
-    # Only now, since Liger tunes its kernels for the first shape that it meets.
-    _check_agreement(models, batches[0])
-    yield from _rows(calls, len(batches), memory, **labels)
+        body(keep_gradients=True)  # so that they are there already, and do not count
+        memory[name] = {"step MB": step, "activations MB": peak_megabytes(body)}
+    setting = case.mode + ", checkpointed" * (case.variant == "checkpointed")
+    yield from _rows(calls, len(batches), memory, model=case.model, tokens=tokens, setting=setting)
+    # With few of a model's layers, the LM head has far more of the time than in the whole model.
+    if "layers" in case.model and len(batches) == 1:
+        setting += ", without LM head and optimizer"
+        yield from _rows(bodies, 1, {}, model=case.model, tokens=tokens, setting=setting)
 
 
-_PATCHES = {"patched": gf.patch, "patched, save=input": functools.partial(gf.patch, save="input")}
+def _generate(models: Models, case: Case) -> Iterator[Row]:
+    """The time for each new token. Compiled, `generate` has a static cache and CUDA graphs."""
+    import transformers
+
+    prompt, count = _tokens(models["stock"], 1, 16), NEW_TOKENS[case.mode]
+    options = dict(do_sample=False, min_new_tokens=count, max_new_tokens=count, pad_token_id=0)
+    if case.mode == "compiled":
+        config = transformers.CompileConfig(mode="reduce-overhead")
+        config._compile_all_devices = True  # or it would compile only on a GPU
+        options |= dict(cache_implementation="static", compile_config=config)
+    calls = {
+        name: functools.partial(model.eval().generate, prompt, **options)
+        for name, model in models.items()
+    }
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    with torch.no_grad():
+        _warm_up(calls, models, prompt)
+    setting = case.mode
+    if case.mode == "compiled":
+        assert counters["stats"]["unique_graphs"] >= len(calls), "generate did not compile"
+        skipped = DEVICE != "cuda" or counters["inductor"]["cudagraph_skips"]
+        setting += ", not all in CUDA graphs" if skipped else ", CUDA graphs"
+    yield from _rows(calls, count, {}, model=case.model, setting=setting)
 
 
-def training() -> Iterator[Row]:
-    for name in CONFIGS:
-        model = build(name)
-        models = _variants(model, compiled=compile_layers, **_PATCHES)
-        yield from _train(models, [_tokens(model, *BATCH)], model=name, tokens=BATCH)
-        lengths = sorted(random.Random(0).sample(LENGTHS, 6), reverse=True)
-        del models["patched, save=input"]
-        batches = [_tokens(model, 1, length) for length in lengths]
-        yield from _train(models, batches, model=name, tokens=f"1x{lengths[-1]} to {lengths[0]}")
-        del model, models
+def measure(case: Case, contenders: Sequence[str], layer_count: int | None = None) -> list[Row]:
+    model = build(case.model, **({"num_hidden_layers": layer_count} if layer_count else {}))
+    if layer_count:
+        case = case._replace(model=f"{case.model.partition(',')[0]}, {layer_count} layers")
+    # For decoding, transformers chooses its faster batched_mm by itself.
+    if case.suite == "training" and "moe" in model.config.model_type:
+        model.set_experts_implementation("grouped_mm")
+    if case.suite == "lora":
+        import peft
+
+        adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    run = _generate if case.suite == "generate" else _train
+    # Past this limit the compiler would fall back on eager code without a word.
+    with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
+        rows = list(run(_variants(model, case, contenders), case))
+    del model
+    _free_memory()
+    return rows
 
 
-def lora() -> Iterator[Row]:
-    import peft
-
-    name = next(iter(CONFIGS))
-    adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-    model = peft.get_peft_model(build(name), adapters, autocast_adapter_dtype=False)
-    models = _variants(model, compiled=compile_layers, **_PATCHES)
-    batch = 1, LONG_CONTEXT
-    yield from _train(models, [_tokens(model, *batch)], model=name, tokens=batch)
+def _free_memory() -> None:
+    """Compiled code and cycles of references would keep a model's weights."""
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
-def decoding() -> Iterator[Row]:
-    """The time for each new token of `generate`. On a GPU, a static cache makes it compile."""
-    for name in CONFIGS:
-        model = build(name).eval()
-        prompt = _tokens(model, 1, 16)
-        generate = dict(do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS)
-        models = _variants(model, patched=gf.patch)
-        _check_agreement(models, prompt)
-        calls = {
-            key: functools.partial(each.generate, prompt, pad_token_id=0, **generate)
-            for key, each in models.items()
-        }
-        if name == next(iter(CONFIGS)):  # compiling a whole model takes minutes
-            for key, label in (("stock", "compiled"), ("patched", "patched and compiled")):
-                calls[label] = functools.partial(calls[key], cache_implementation="static")
-        yield from _rows(calls, NEW_TOKENS, {}, model=name)
-        del model, models, calls
+def _suite(name: str) -> Iterator[Row]:
+    for case in cases():
+        if case.suite == name:
+            yield from measure(case, list(CONTENDERS))
+
+
+training = functools.partial(_suite, "training")
+lora = functools.partial(_suite, "lora")
+decoding = functools.partial(_suite, "generate")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
+    parser.add_argument("rows", nargs="*", default=["*"], help="such as 'training/*/compiled'")
+    parser.add_argument("--list", action="store_true", help="only print the names of those rows")
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=["patched"], help="beside stock"
+    )
+    parser.add_argument("--layers", type=int, help="in place of each model's own number")
+    parser.add_argument("--json", type=Path, default=Path("build/models.json"), help="the results")
+    arguments = parser.parse_args(argv)
+    named = {case.name: case for case in cases()}
+    chosen: dict[str, Case] = {}
+    for pattern in arguments.rows:
+        if not (names := fnmatch.filter(named, pattern)):
+            parser.error(f"no row is named {pattern}. --list shows them all")
+        chosen |= {name: named[name] for name in names}
+    if arguments.list:
+        print(*chosen, sep="\n")
+        return
+    if arguments.layers is not None and arguments.layers < 1:
+        parser.error(f"--layers is {arguments.layers}; it must be positive")
+    if DEVICE == "cuda" and not torch.cuda.is_available():
+        parser.error("these rows need a GPU")
+
+    results: dict[str, Any] = {"machine": report.machine(), "suites": {}}
+    print(report.describe(results["machine"]))
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    for name, case in chosen.items():
+        rows = measure(case, arguments.contenders, arguments.layers)
+        print(f"\n## {name}\n\n{report.table(rows)}", flush=True)
+        results["suites"].setdefault(case.suite, []).extend(rows)
+        # After each row, so that a run that is cut short keeps what it has.
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

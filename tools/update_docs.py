@@ -64,11 +64,11 @@ def ranges(
 
 
 def by_mlp(rows: list[report.Row], cell: Callable[[report.Row], str]) -> str:
-    """A line for each model and batch, and a column for each contender."""
+    """A line for each model, batch and setting, and a column for each contender."""
     lines: dict[tuple[str, ...], dict[str, str]] = {}
     for row in rows:
         labels = row["labels"]
-        key = {name: labels[name] for name in ("model", "tokens") if name in labels}
+        key = {name: labels[name] for name in ("model", "tokens", "setting") if name in labels}
         lines.setdefault(tuple(key.values()), key)[labels["MLP"]] = cell(row)
     return report.markdown(list(lines.values()))
 
@@ -80,7 +80,8 @@ def model_times(rows: list[report.Row]) -> str:
 
 
 def model_times_and_memory(rows: list[report.Row]) -> str:
-    memory = by_mlp(rows, lambda row: "{step MB} / {activations MB}".format(**row["labels"]))
+    steps = [row for row in rows if "step MB" in row["labels"]]
+    memory = by_mlp(steps, lambda row: "{step MB} / {activations MB}".format(**row["labels"]))
     parts = "Milliseconds:", model_times(rows), "Peak MB, of the step / of activations:", memory
     return "\n\n".join(parts)
 

@@ -1,10 +1,13 @@
 """The benchmarks of whole layers and models run, at a toy's size. Nothing here looks at a time."""
 
+import json
+
 import pytest
 import torch
 
 from bench import adapters, decode, host, models, report
 from gatefuse._cli.timing import on_host
+from tools import update_docs
 
 
 @pytest.fixture(autouse=True)
@@ -12,19 +15,56 @@ def toys(monkeypatch):
     small = dict(vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=1)
     few = dict(num_experts=8, moe_intermediate_size=16, head_dim=8)
     configs = {name: config | small | few for name, config in models.CONFIGS.items()}
-    settings = dict(BATCH=(2, 8), LONG_CONTEXT=16, LENGTHS=range(4, 12), NEW_TOKENS=2, DEVICE="cpu")
-    for name, value in dict(settings, CONFIGS=configs, compile_layers=lambda _: None).items():
+    settings = dict(BATCH=(2, 8), LONG_CONTEXT=16, LENGTHS=range(4, 12), ROUNDS=2, DEVICE="cpu")
+    for name, value in dict(
+        settings, CONFIGS=configs, NEW_TOKENS=dict(eager=2, compiled=3)
+    ).items():
         monkeypatch.setattr(models, name, value)
 
+    # Dynamo traces as usual, but no code is generated.
+    def trace(*function, real=torch.compile, mode=None, backend=None, **options):
+        return real(*function, backend="eager", **options)
 
-@pytest.mark.parametrize("suite", [models.training, models.lora, models.decoding])
-def test_the_model_suites(suite):
-    rows = list(suite())
-    assert {"stock", "compiled", "patched"} <= {row["labels"]["MLP"] for row in rows}
-    assert len(report.table(rows).splitlines()) == 2 + len(rows)
+    monkeypatch.setattr(torch, "compile", trace)
+
+
+def test_single_rows_of_whole_models(tmp_path):
+    path = tmp_path / "models.json"
+    patterns = "training/*30B*/compiled/*", "*/*0.6B/*/short", "lora/Llama*/compiled", "*/long"
+    models.main([*patterns, "generate/*30B*", "--json", str(path)])
+    suites = json.loads(path.read_text())["suites"]
+    settings = {
+        name: [row["labels"]["setting"] for row in rows if row["labels"]["MLP"] == "patched"]
+        for name, rows in suites.items()
+    }
+    assert settings == {
+        "training": [
+            "compiled, checkpointed",
+            "compiled, checkpointed, without LM head and optimizer",
+            "eager",
+        ],
+        "lora": ["compiled", "eager"],
+        "generate": ["eager", "compiled, not all in CUDA graphs"],
+    }
+    for name, rows in suites.items():
+        table = update_docs.SUMMARIES[name](rows)
+        assert all(f"| {setting} |" in table for setting in settings[name])
+
+
+def test_a_suite_of_whole_models_has_every_contender(monkeypatch):
+    first = models.cases()[:1]
+    monkeypatch.setattr(models, "cases", lambda: first)
+    assert [row["labels"]["MLP"] for row in models.training()] == ["stock", "patched", "save=input"]
+
+
+def test_an_unknown_row_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        models.main(["training/Mistral/eager"])
+    assert "no row is named training/Mistral/eager" in capsys.readouterr().err
 
 
 def test_the_host_suite(monkeypatch):
+    monkeypatch.setattr(models, "compile_layers", lambda _: None)
     for name, value in dict(LAYERS=1, ROUNDS=2, REPEATS=40).items():
         monkeypatch.setattr(host, name, value)
     rows = list(host.all_rows())
