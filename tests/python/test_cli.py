@@ -1,5 +1,6 @@
 """The `gatefuse` command."""
 
+import functools
 import json
 import os
 import subprocess
@@ -15,7 +16,16 @@ import oracle
 from cases import ACTIVATIONS, inputs
 from gatefuse import Activation
 from gatefuse._activation import DEFINITIONS
-from gatefuse._cli import _parser, check, formula, main, measure, workload
+from gatefuse._cli import (
+    _parser,
+    check,
+    check_layers,
+    formula,
+    main,
+    measure,
+    model_layer,
+    workload,
+)
 from processes import run_code, run_python
 
 SMALL = "bench", "--width", "16", "--tokens", "2", "--device", "cpu"
@@ -33,6 +43,11 @@ def run(capsys, monkeypatch):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def without_layers(monkeypatch):
+    monkeypatch.setattr(check_layers, "checks", lambda device: [])
 
 
 def test_info_says_why_a_back_end_is_unavailable():
@@ -71,7 +86,7 @@ def test_the_stated_formulas_are_the_oracles(act):
 
 
 @pytest.mark.parametrize("text", ["x +", "gamma(x)", "x % 2", "y", "x.real"])
-def test_a_formula_that_cannot_be_read_is_skipped(run, monkeypatch, text):
+def test_a_formula_that_cannot_be_read_is_skipped(run, without_layers, monkeypatch, text):
     custom = DEFINITIONS["relu"]._replace(gate_formula=text)
     monkeypatch.setattr(check, "DEFINITIONS", {"relu": custom, "silu": DEFINITIONS["silu"]})
     status, printed, _ = run("check", "--device", "cpu")
@@ -81,7 +96,7 @@ def test_a_formula_that_cannot_be_read_is_skipped(run, monkeypatch, text):
 def test_check_passes(run, torch_device):
     status, printed, _ = run("check", "--device", torch_device)
     assert status == 0, printed
-    assert printed.count("passed: ") >= len(DEFINITIONS) + 6
+    assert printed.count("passed: ") >= len(DEFINITIONS) + 20
 
 
 def one_wrong_element(result, factor):
@@ -100,11 +115,93 @@ def one_wrong_element(result, factor):
         (gatefuse.torch, "gated_linear", 1.02, 1),
     ],
 )
-def test_check_notices_one_wrong_element(run, monkeypatch, owner, name, factor, failures):
+def test_check_notices_one_wrong_element(
+    run, without_layers, monkeypatch, owner, name, factor, failures
+):
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a, **k: one_wrong_element(original(*a, **k), factor))
     status, printed, _ = run("check", "--device", "cpu")
     assert (status, printed.count("FAILED: ")) == (1, failures)
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "factor"),
+    [
+        ("gated_mlp", "dense layer", 1.15),
+        ("gated_mlp", "LoRA layer", np.nan),
+        ("gated_mlp", "FP8 layer", -1),
+        ("gated_mlp", "NF4 weights", 1.15),
+        ("moe_mlp", "expert layer", 1.15),
+        ("moe_mlp", "MXFP4 weights", 1.15),
+    ],
+)
+def test_check_notices_one_wrong_element_of_a_layer(monkeypatch, name, label, factor):
+    original = getattr(gatefuse.torch, name)
+
+    def spoiled(*arguments, **options):
+        y = original(*arguments, **options)
+        one_wrong_element(y.detach(), factor)
+        return y
+
+    monkeypatch.setattr(gatefuse.torch, name, spoiled)
+    assert check._outcome(dict(check_layers.checks("cpu"))[label])[0] == "FAILED"
+
+
+def save_tiny_config(family, folder):
+    sizes = dict(hidden_size=64, intermediate_size=32, moe_intermediate_size=16)
+    heads = dict(num_attention_heads=4, num_key_value_heads=4, num_hidden_layers=4)
+    config = pytest.importorskip("transformers").AutoConfig.for_model(family, **sizes, **heads)
+    config.save_pretrained(folder)
+    return "bench", "--config", folder, "--tokens", 1, 3, "--json", folder / "a.json"
+
+
+@pytest.mark.parametrize(
+    ("family", "layer"),
+    [
+        ("llama", "LlamaMLP at layers.0.mlp: silu in gated_mlp"),
+        ("gpt_oss", "GptOssMLP at layers.0.mlp: clamped_silu in moe_mlp"),
+        ("deepseek_v3", "DeepseekV3MoE at layers.3.mlp: silu in moe_mlp"),
+    ],
+)
+def test_bench_times_a_models_own_layer(run, torch_device, tmp_path, family, layer):
+    status, printed, _ = run(*save_tiny_config(family, tmp_path), "--device", torch_device)
+    saved = json.loads((tmp_path / "a.json").read_text())
+    assert (status, layer in printed, saved["layer"].startswith(layer)) == (0, True, True)
+    rows = [row for row in saved["results"] if row["work"].startswith("model's layer")]
+    assert [list(row["times"]) for row in rows] == [["gatefuse", "eager"]] * 4
+    assert len(saved["results"]) == 12
+
+
+def test_only_one_contender_of_a_models_layer_is_patched(tmp_path):
+    save_tiny_config("qwen3_moe", tmp_path)
+    config = workload.read_config(tmp_path / "config.json")
+    layer = model_layer.build(config, 64, True, "float32", "cpu")
+    x, results, ours = torch.randn(1, 5, 64), [], []
+    for module in (layer.patched, layer.stock, layer.batched):
+        with torch.profiler.profile() as profile:
+            results.append(model_layer.output(module, x))
+        ours.append(any("gatefuse" in event.name for event in profile.events()))
+    assert ours == [True, False, False]
+    assert results[1].abs().max() > 1e-4
+    torch.testing.assert_close(results, [results[1]] * 3, atol=1e-7, rtol=1e-4)
+
+
+def test_bench_compiles_both_forms_of_a_models_layer(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    arguments = *save_tiny_config("qwen3_moe", tmp_path), "--tokens", 1, "--device", "cpu"
+    assert run(*arguments, "--compile", "--plot", tmp_path / "a.svg")[0] == 0
+    for row in json.loads((tmp_path / "a.json").read_text())["results"][-2:]:
+        assert set(row["times"]) == {"gatefuse", "eager", "gatefuse compiled", "compiled"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"), [([], "GB free"), (["--width", 8], "--width overrides the config")]
+)
+def test_bench_says_why_a_models_layer_is_left_out(run, tmp_path, monkeypatch, flags, reason):
+    monkeypatch.setattr(model_layer, "_free_bytes", lambda device: 1000)
+    status, printed, message = run(*save_tiny_config("llama", tmp_path), *flags)
+    assert (status, printed.count("\nMLP forward"), "model's layer" in printed) == (0, 4, False)
+    assert reason in message
 
 
 def test_bench_reports_in_three_forms(run, torch_device, tmp_path):
@@ -302,9 +399,10 @@ def test_without_pytorch():
             with contextlib.suppress(SystemExit):
                 main(command.split())
     """)
-    assert printed.splitlines()[-3:] == [
-        "  unfused product   skipped: a product needs torch: pip install torch",
-        f"{len(DEFINITIONS) + 5} passed, 1 skipped",
+    assert printed.splitlines()[-4:] == [
+        "  unfused product          skipped: a product needs torch: pip install torch",
+        "  layers                   skipped: a layer needs torch: pip install torch",
+        f"{len(DEFINITIONS) + 5} passed, 2 skipped",
         "gatefuse bench: this command needs torch: pip install torch",
     ]
 

@@ -36,8 +36,11 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--device", choices=["cpu", "cuda"], help="by default, all that can run")
 
     bench = command("bench", "Time your own shapes, or a model's, against PyTorch and a copy.")
-    bench.add_argument("--config", help="a model's config.json, its folder, or its name on the hub")
-    bench.add_argument("--width", type=_count, help="of the activation's result")
+    bench.add_argument(
+        "--config",
+        help="a model's config.json, its folder, or its name on the hub; adds its own layer",
+    )
+    bench.add_argument("--width", type=_count, help="the intermediate size")
     bench.add_argument("--depth", type=_count, help="the hidden size; adds the whole MLP")
     bench.add_argument("--tokens", type=_count, nargs="+", help="one or more row counts")
     bench.add_argument("--act", help="such as silu (the default), or situ:beta1=4,beta2=25")

@@ -1,8 +1,10 @@
 """gatefuse bench: checks what it was asked, measures, and reports."""
 
 import io
+import itertools
 import json
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 
 import gatefuse
 from gatefuse._cli import workload
-from gatefuse._cli.terminal import Refusal, obstacle, progress, require, table
+from gatefuse._cli.terminal import Refusal, Skipped, obstacle, progress, require, table
 
 Result = dict[str, Any]
 
@@ -72,8 +74,9 @@ def _line(result: Result) -> dict[str, str]:
     times = {name: time["us"] for name, time in result["times"].items()}
     line = {"work": result["work"], "tokens": str(result["tokens"])}
     line |= {f"{name} us": f"{time:,.1f}" for name, time in times.items()}
-    if others := [time for name, time in times.items() if name not in ("gatefuse", "copy")]:
-        line["speed-up"] = f"{min(others) / times['gatefuse']:.2f}x"
+    ours = min(time for name, time in times.items() if name.startswith("gatefuse"))
+    if others := [time for name, time in times.items() if name in ("eager", "compiled")]:
+        line["speed-up"] = f"{min(others) / ours:.2f}x"
     line["spread"] = f"{result['times']['gatefuse']['spread']:.0%}"
     return line
 
@@ -84,6 +87,7 @@ def _plot(title: str, results: Sequence[Result], suffix: str) -> bytes:
     figure.set_size_inches(10, 1.6 * len(works) + 0.5)
     figure.suptitle(title, fontsize="medium", wrap=True)
     colours = {"gatefuse": "C0", "eager": "C1", "compiled": "C2", "copy": "0.7"}
+    colours["gatefuse compiled"] = "C9"
     for axes, work in zip(figure.subplots(len(works) // 2, 2).flat, works, strict=True):
         rows = [result for result in results if result["work"] == work]
         names = list(rows[0]["times"])
@@ -101,17 +105,39 @@ def _plot(title: str, results: Sequence[Result], suffix: str) -> bytes:
     return content.getvalue()
 
 
+def _own_layer(job: workload.Workload, device: str, arguments: Namespace) -> Any:
+    """The layer of the model that --config names. Without one, the rest is still worth timing."""
+    from gatefuse._cli import model_layer
+
+    if job.config is None or job.depth is None:
+        return None
+    try:
+        for flag in ("width", "depth", "act", "gated"):
+            if getattr(arguments, flag) is not None:
+                raise Skipped(f"--{flag} overrides the config")
+        config = workload.read_config(job.config)
+        return model_layer.build(config, job.depth, job.gated, arguments.dtype, device)
+    except Skipped as reason:
+        print(f"The model's own layer is not timed: {reason}.", file=sys.stderr)
+        return None
+
+
 def _measure(
-    job: workload.Workload, device: str, arguments: Namespace, results: list[Result]
+    job: workload.Workload, layer: Any, device: str, arguments: Namespace, results: list[Result]
 ) -> None:
+    """Adds each token count's results whole, so that what is done outlives a failure or Ctrl-C."""
     from gatefuse._cli import measure
 
-    counts, works = arguments.tokens or _TOKENS[device], measure.works(job)
+    counts, works = arguments.tokens or _TOKENS[device], measure.works(job, layer is not None)
     for tokens in counts:
         times = measure.measure(job, tokens, arguments.dtype, device, arguments.compile)
-        for work in works:
-            progress(f"{len(results) + 1} of {len(counts) * len(works)}: {work}, {tokens} tokens")
-            results.append({"work": work, "tokens": tokens, "times": next(times)})
+        if layer is not None:
+            times = itertools.chain(times, measure.measure_layer(layer, tokens, arguments.compile))
+        measured = []
+        for index, work in enumerate(works, len(results) + 1):
+            progress(f"{index} of {len(counts) * len(works)}: {work}, {tokens} tokens")
+            measured.append({"work": work, "tokens": tokens, "times": next(times)})
+        results += measured
 
 
 def _report(
@@ -153,7 +179,9 @@ def run(arguments: Namespace) -> int:
     results: list[Result] = []
     finished = False
     try:
-        _measure(job, device, arguments, results)
+        if layer := _own_layer(job, device, arguments):
+            setting["layer"] = layer.description
+        _measure(job, layer, device, arguments, results)
         finished = True
     except RuntimeError as error:
         too_large = "allocate" in str(error) or "size calculation overflowed" in str(error)
@@ -164,8 +192,6 @@ def run(arguments: Namespace) -> int:
         ) from error
     finally:
         progress("")
-        # Each token count's results are whole, so what is done outlives a failure or Ctrl-C.
-        per_count = 4 if job.depth else 2
-        if done := results[: len(results) // per_count * per_count]:
-            _report(setting, done, arguments, finished)
+        if results:
+            _report(setting, results, arguments, finished)
     return 0

@@ -11,7 +11,7 @@ import numpy as np
 import gatefuse
 from gatefuse._activation import DEFINITIONS, Definition
 from gatefuse._cli.formula import Dual, evaluate
-from gatefuse._cli.terminal import Refusal, obstacle, require
+from gatefuse._cli.terminal import Refusal, Skipped, obstacle, require
 
 _DTYPES = "bfloat16", "float16", "float32"
 _FLUSHED = 1e-30
@@ -24,10 +24,6 @@ _RECIPES = {
     "mx": (32, 2**-4, 2**-9 / 448),
     "nvfp4": (16, 2**-2, 2**-2 / 5),
 }
-
-
-class Skipped(Exception):
-    pass
 
 
 class Device:
@@ -153,6 +149,10 @@ def _product(name: str, kernel: str | None) -> float:
     )
 
 
+def _skip(reason: str) -> float:
+    raise Skipped(reason)
+
+
 def _checks(name: str) -> Iterator[tuple[str, Callable[[], float]]]:
     device = Device(name, require("torch", "the GPU") if name == "cuda" else None)
     for definition in DEFINITIONS.values():
@@ -161,6 +161,14 @@ def _checks(name: str) -> Iterator[tuple[str, Callable[[], float]]]:
         yield f"{recipe} quantizer", functools.partial(_quantizer, device, recipe)
     for kernel in (None, "decode", "64x128", "128x128", "128x192") if name == "cuda" else (None,):
         yield f"{kernel or 'unfused'} product", functools.partial(_product, name, kernel)
+    try:
+        require("gatefuse.torch", "a layer")
+    except Refusal as reason:
+        yield "layers", functools.partial(_skip, str(reason))
+    else:
+        from gatefuse._cli import check_layers
+
+        yield from check_layers.checks(name)
 
 
 def _outcome(check: Callable[[], float]) -> tuple[str, str]:
@@ -191,6 +199,6 @@ def run(arguments: Namespace) -> int:
         for label, check in _checks(name):
             outcome, detail = _outcome(check)
             counts[outcome] += 1
-            print(f"  {label:18}{outcome}: {detail}", flush=True)
+            print(f"  {label:25}{outcome}: {detail}", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count))
     return 1 if counts["FAILED"] else 0

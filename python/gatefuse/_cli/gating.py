@@ -8,18 +8,23 @@ from typing import Any
 _FLAGS = "is_gated_act", "use_gated_mlp", "use_swiglu_ffn"
 
 
-def _matrices(config: Mapping[str, Any]) -> list[tuple[int, int]]:
-    """The last two sizes of each weight. On the meta device a model takes no memory."""
+def meta_model(config: Mapping[str, Any]) -> Any:
+    """The model that transformers builds. On the meta device it takes no memory."""
     torch, transformers = map(importlib.import_module, ("torch", "transformers"))
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             settings = transformers.AutoConfig.for_model(**config)
-            model = transformers.AutoModel.from_config(settings, trust_remote_code=False)
+            return transformers.AutoModel.from_config(settings, trust_remote_code=False)
     finally:
         transformers.logging.set_verbosity(verbosity)
-    weights = (x for name, x in model.named_parameters() if x.ndim > 1 and "bias" not in name)
+
+
+def _matrices(config: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """The last two sizes of each weight."""
+    parameters = meta_model(config).named_parameters()
+    weights = (x for name, x in parameters if x.ndim > 1 and "bias" not in name)
     return [(x.shape[-2], x.shape[-1]) for x in weights]
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gatefuse.torch as gf
+from gatefuse._cli import model_layer
 from gatefuse._cli.timing import Call, Times, compiled, interleave, on_host
 from gatefuse._cli.workload import Workload
 from gatefuse.torch._onnx import FORMULAS
@@ -39,15 +40,15 @@ def _contenders(ours: Function, theirs: Function | None, compile: bool) -> dict[
     return contenders
 
 
-def works(workload: Workload) -> list[str]:
-    names = ["activation", "MLP"] if workload.depth else ["activation"]
+def works(workload: Workload, with_layer: bool) -> list[str]:
+    names = ["activation", *["MLP"] * bool(workload.depth), *["model's layer"] * with_layer]
     return [f"{name} {passes}" for name in names for passes in ("forward", "forward+backward")]
 
 
 def measure(
     workload: Workload, tokens: int, dtype: str, device: str, compile: bool
 ) -> Iterator[Times]:
-    """For each of `works`, in order."""
+    """For the activation and the MLP of `works`, in order."""
     act, width, depth, gated, _ = workload
     planes = 2 if gated else 1
 
@@ -96,3 +97,36 @@ def measure(
             normal(tokens, depth),
             (0, 0),
         )
+
+
+def measure_layer(layer: model_layer.Layer, tokens: int, compile: bool) -> Iterator[Times]:
+    """Inference and then training. For one token, the faster of the stock layer's forms counts."""
+    weights = [x for x in layer.stock.parameters() if x.requires_grad]
+    x = torch.randn(1, tokens, layer.hidden_size).to(weights[0])
+    leaf = x.clone().requires_grad_()
+
+    def step(module: Any) -> Any:
+        y = model_layer.output(module, leaf)
+        return torch.autograd.grad(y, [leaf, *weights], torch.ones_like(y), allow_unused=True)
+
+    for training in (False, True):
+        modules: dict[str, Any] = {"gatefuse": layer.patched, "eager": layer.stock}
+        if layer.batched is not None and tokens == 1 and not training:
+            modules["eager/batched"] = layer.batched
+        if compile:
+            torch.compiler.reset()
+            for name, module in list(modules.items()):
+                label = (
+                    "gatefuse compiled" if name == "gatefuse" else name.replace("eager", "compiled")
+                )
+                modules[label] = torch.compile(module, dynamic=False)
+        calls: dict[str, Call] = {
+            name: functools.partial(step, module) if training else functools.partial(module, x)
+            for name, module in modules.items()
+        }
+        with torch.set_grad_enabled(training):
+            times = _time(calls, x.device.type)
+        for name in [name for name in times if "/" in name]:
+            other, plain = times.pop(name), name.partition("/")[0]
+            times[plain] = min(times[plain], other, key=lambda time: time["us"])
+        yield times

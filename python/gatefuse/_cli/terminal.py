@@ -12,6 +12,10 @@ class Refusal(Exception):
     """The command cannot run. The message is one sentence, with the way out."""
 
 
+class Skipped(Exception):
+    """One part cannot run here, and the command goes on. The message says why."""
+
+
 def require(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)

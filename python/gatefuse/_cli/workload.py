@@ -61,7 +61,7 @@ def _untag(value: dict[str, Any]) -> Any:
     return float(str(value["__float__"])) if list(value) == ["__float__"] else value
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes(), object_hook=_untag)
     except (OSError, ValueError) as error:
@@ -122,7 +122,7 @@ def read(arguments: Namespace) -> Workload:
     width, depth, path, config = arguments.width, arguments.depth, None, None
     if arguments.config is not None:
         path = _find_config(arguments.config)
-        config = _read_config(path)
+        config = read_config(path)
         act = act or _activation_of(config)
         width = width or _size(config, "--width", *_WIDTHS)
         depth = depth or _size(config, "--depth", "hidden_size", "d_model")
