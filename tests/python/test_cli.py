@@ -99,6 +99,11 @@ def test_check_passes(run, torch_device):
     assert printed.count("passed: ") >= len(DEFINITIONS) + 20
 
 
+def test_check_skips_a_kernel_that_the_device_lacks():
+    outcome = check._outcome(lambda: check._product("cpu", "128x128"))
+    assert outcome == ("skipped", "this card has no such kernel")
+
+
 def one_wrong_element(result, factor):
     values = result[-1] if isinstance(result, tuple) else result
     flat = values.reshape(-1)

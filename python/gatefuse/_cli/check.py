@@ -134,7 +134,7 @@ def _product(name: str, kernel: str | None) -> float:
     try:
         y = api.gated_linear(*put(x, w_gate, w_up), act="silu", path=path)
     except ValueError as reason:
-        if "asks for a fused kernel" not in str(reason):
+        if "the fused path was asked for" not in str(reason):
             raise
         raise Skipped("this card has no such kernel") from reason
     f = evaluate(DEFINITIONS["silu"].gate_formula, gate, {})
@@ -176,7 +176,7 @@ def _outcome(check: Callable[[], float]) -> tuple[str, str]:
         error = check()
     except Skipped as reason:
         return "skipped", str(reason)
-    except RuntimeError as reason:
+    except (RuntimeError, ValueError) as reason:
         return "FAILED", str(reason)
     return (
         "passed" if error <= 1 else "FAILED",

@@ -24,7 +24,9 @@ def _time(calls: Mapping[str, Call], device: str) -> Times:
     rounds = {}
     for name, call in calls.items():
         once = on_host(call, 1, synchronize)()
-        rounds[name] = on_host(call, max(int(_ROUND_MICROSECONDS / once), 1), synchronize)
+        repeats = int(_ROUND_MICROSECONDS / once)
+        # A call that outlasts a round needs no warming up, which would double the wait.
+        rounds[name] = on_host(call, max(repeats, 1), synchronize, warm_up=repeats > 0)
     return interleave(rounds, 5)
 
 
