@@ -10,53 +10,77 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import gatefuse
-from bench.report import FLOOR, Row, microseconds
+from bench.report import FLOOR, READ, Row, microseconds
 from gatefuse._activation import DEFINITIONS
 
-# A title, a suite, and the labels of the row.
-_PANELS = [
-    ("SwiGLU, 8192 x 14336", "peers", {"forward", "silu", "8192x14336"}),
-    ("Its backward pass", "peers", {"backward", "silu", "8192x14336"}),
-    ("One token, in a CUDA graph", "tokens", {"1x14336"}),
-    ("SwiGLU to 1x128 FP8", "quant", {"forward, row-wise", "block", "8192x14336"}),
-    ("GEMM and SwiGLU, 16384 x 2048 x 8192", "linear", {"forward", "16384x2048x8192"}),
-]
+Suites = dict[str, list[Row]]
+Panel = dict[str, float]  # each bar's label, and its microseconds
+
 _NAMES = {
     "eager": "PyTorch",
     "compiled": "torch.compile",
-    "two passes": "ours, in two passes",
-    "unfused": "cuBLAS, then ours",
+    "save=preact": "gatefuse",
     "moe_mlp": "gatefuse",
-    FLOOR: "cuBLAS alone",
-    "copy": "a copy alone",
+    FLOOR: "GEMMs alone",
+    READ: "reading weights",
 }
+_OTHER_MODES = "save=fp8", "save=input", "fp8=True"  # which no peer has
 _EXAMPLE_VALUES = dict(threshold=1, limit=2, alpha=1.702, offset=1, beta1=2, beta2=2)
 
 
-def _peer_times(suites: dict[str, list[Row]]) -> dict[str, dict[str, float]]:
+def _select(rows: list[Row], **labels: str) -> list[Row]:
+    found = [row for row in rows if labels.items() <= row["labels"].items()]
+    if not found:
+        raise LookupError(f"The README's chart needs a result with the labels {labels}")
+    return found
+
+
+def _times(rows: list[Row], **labels: str) -> Panel:
+    (row,) = _select(rows, **labels)
+    return {name: time["us"] for name, time in row["times"].items()}
+
+
+def _training(layers: list[Row], gemms: list[Row]) -> Panel:
+    """Unless a row has the floor, it comes from the gate and up GEMM, which is 2/9 of a step."""
+    times = {row["labels"]["layer"]: row["times"]["gatefuse"]["us"] for row in layers}
+    times.setdefault(FLOOR, 4.5 * _times(gemms, work="forward")[FLOOR])
+    return {name: time for name, time in times.items() if name not in _OTHER_MODES}
+
+
+def _layer_times(suites: Suites) -> dict[str, Panel]:
+    """A suite for decoding that has no results gets no panel."""
     panels = {}
-    for title, suite, labels in _PANELS:
-        (row,) = (row for row in suites[suite] if set(row["labels"].values()) == labels)
-        panels[title] = {name: time["us"] for name, time in row["times"].items()}
-    panels["A training step of 128 experts"] = {
-        row["labels"]["layer"]: row["times"]["gatefuse"]["us"]
-        for row in suites["moe"]
-        if row["labels"]["routing"] == "even"
-    }
+    for model, shape in (("Llama-3-8B", "8192x4096x14336"), ("Qwen3-0.6B", "32768x1024x3072")):
+        title = f"Training {model}'s MLP\n{int(shape.split('x')[0]):,} tokens, BF16, H100"
+        panels[title] = _training(*(_select(suites[s], shape=shape) for s in ("mlp", "linear")))
+    panels["Training Qwen3-30B-A3B's experts\n8,192 tokens, BF16, H100"] = _training(
+        _select(suites["moe"], routing="even"),
+        _select(suites["grouped"], shape="65536x2048x768", sizes="even"),
+    )
+    for model, device, suite, labels in (
+        ("Llama-3-8B's MLP", "H100", "decode-mlp", dict(layer="4096x14336", weights="BF16")),
+        ("Qwen3-30B-A3B's experts", "H100", "decode-moe", dict(layer="Qwen3-30B", weights="BF16")),
+        ("Llama-3-8B's MLP", "two AVX2 threads", "cpu-decode", dict(threads="2", weights="BF16")),
+    ):
+        if suite in suites:
+            title = f"Decoding {model}\none token, {labels['weights']}, {device}"
+            panels[title] = _times(suites[suite], tokens="1", **labels)
     return panels
 
 
-def _draw_peers(figure: Figure, panels: dict[str, dict[str, float]]) -> None:
-    figure.set_size_inches(11, 4.4)
-    figure.suptitle("Microseconds on an H100, in BF16. Shorter is faster.")
-    for axes, (title, times) in zip(figure.subplots(2, 3).flat, panels.items(), strict=True):
-        names = [_NAMES.get(name, name) for name in times]
-        colours = [
-            "C0" if name == "gatefuse" else "0.85" if "alone" in name else "0.55" for name in names
-        ]
-        bars = axes.barh(names, list(times.values()), color=colours)
-        axes.bar_label(bars, [microseconds(time) for time in times.values()], padding=2)
-        axes.set(xticks=[], ylim=(5.5, -0.5), xlim=(0, 1.25 * max(times.values())))
+def _draw_layers(figure: Figure, panels: dict[str, Panel]) -> None:
+    columns = 2 if len(panels) == 4 else 3
+    rows, most = -(-len(panels) // columns), max(map(len, panels.values()))
+    figure.set_size_inches(11, 2.3 * rows)
+    figure.suptitle("Microseconds for a whole layer. Shorter is faster.")
+    for index, (title, times) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, index)
+        order = sorted(times, key=lambda name: (name not in (FLOOR, READ), times[name]))
+        names = [_NAMES.get(name, name) for name in order]
+        colours = ["0.85", *("C0" if name == "gatefuse" else "0.55" for name in names[1:])]
+        bars = axes.barh(names, [times[name] for name in order], color=colours)
+        axes.bar_label(bars, [microseconds(times[name]) for name in order], padding=2)
+        axes.set(xticks=[], ylim=(most - 0.5, -0.5), xlim=(0, 1.25 * max(times.values())))
         axes.set_title(title, fontsize="medium")
         axes.spines[["top", "right", "bottom"]].set_visible(False)
 
@@ -103,9 +127,11 @@ def _update(path: Path, draw: Callable[[Figure, Any], None], data: Any, write: b
 
 def update(root: Path, write: bool) -> list[str]:
     """Returns the names of those that were out of date."""
-    suites = json.loads((root / "bench/results/gpu.json").read_text())["suites"]
+    suites: Suites = {}
+    for path in sorted(root.glob("bench/results/*.json")):
+        suites |= json.loads(path.read_text())["suites"]
     charts = {
-        "peers.png": (_draw_peers, _peer_times(suites)),
+        "peers.png": (_draw_layers, _layer_times(suites)),
         "activations.png": (_draw_activations, _example_parameters()),
     }
     return [

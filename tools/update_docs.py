@@ -1,4 +1,4 @@
-"""Rewrites the docs' tables and pictures from the list of activations and from bench/results/.
+"""Rewrites the docs' API reference, tables and pictures from the source and bench/results/.
 
 Run `python -m tools.update_docs`. With --check it only fails if one is out of date.
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 from bench import ggml_report, report
 from gatefuse._activation import DEFINITIONS
-from tools import charts
+from tools import charts, reference
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -120,7 +120,10 @@ def main() -> None:
     stale = charts.update(ROOT, write)
     for page in ROOT.glob("docs/*.md"):
         text = page.read_text()
-        updated = BLOCK.sub(lambda match: f"{match[1]}{current[match[2]]}\n{match[3]}", text)
+        if page.name == "reference.md":
+            updated = reference.page(ROOT)
+        else:
+            updated = BLOCK.sub(lambda match: f"{match[1]}{current[match[2]]}\n{match[3]}", text)
         if updated != text:
             stale.append(page.name)
             if write:

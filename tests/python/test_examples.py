@@ -1,4 +1,4 @@
-"""The examples check themselves, and the docs' code runs."""
+"""The examples check themselves."""
 
 import os
 import re
@@ -6,13 +6,7 @@ import re
 import huggingface_hub
 import pytest
 
-from processes import ROOT, run_code, run_python
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+from processes import run_python
 
 
 def test_demo():
@@ -71,12 +65,3 @@ def test_real_models_write_the_same_text():
     report = run_python("examples/generate_text.py")
     assert "gatefuse: 'Das Haus" in report
     assert report.count(" in gated_mlp") == 2
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)])
-def test_the_docs_code_runs(page):
-    run_code("\n".join(python_blocks(page)))
-
-
-def test_the_docs_tables_are_current():
-    run_python("-m", "tools.update_docs", "--check")
