@@ -180,6 +180,7 @@ def test_bench_times_a_models_own_layer(run, torch_device, tmp_path, family, lay
 def test_only_one_contender_of_a_models_layer_is_patched(tmp_path):
     save_tiny_config("qwen3_moe", tmp_path)
     config = workload.read_config(tmp_path / "config.json")
+    torch.manual_seed(0)
     layer = model_layer.build(config, 64, True, "float32", "cpu")
     x, results, ours = torch.randn(1, 5, 64), [], []
     for module in (layer.patched, layer.stock, layer.batched):
@@ -187,8 +188,8 @@ def test_only_one_contender_of_a_models_layer_is_patched(tmp_path):
             results.append(model_layer.output(module, x))
         ours.append(any("gatefuse" in event.name for event in profile.events()))
     assert ours == [True, False, False]
-    assert results[1].abs().max() > 1e-4
-    torch.testing.assert_close(results, [results[1]] * 3, atol=1e-7, rtol=1e-4)
+    assert results[1].abs().max() > 1e-5
+    torch.testing.assert_close(results, [results[1]] * 3, atol=1e-9, rtol=1e-4)
 
 
 def test_bench_compiles_both_forms_of_a_models_layer(run, tmp_path, monkeypatch):

@@ -17,17 +17,18 @@ from gatefuse.torch._onnx import FORMULAS
 Function = Callable[..., Tensor]
 
 _ROUND_MICROSECONDS = 30_000
+_SLOW_MICROSECONDS = 2e6  # as a training step of many experts takes on a CPU
 
 
 def _time(calls: Mapping[str, Call], device: str) -> Times:
     synchronize: Call = torch.cuda.synchronize if device == "cuda" else lambda: None
-    rounds = {}
+    rounds, slowest = {}, 0.0
     for name, call in calls.items():
         once = on_host(call, 1, synchronize)()
-        repeats = int(_ROUND_MICROSECONDS / once)
+        repeats, slowest = int(_ROUND_MICROSECONDS / once), max(slowest, once)
         # A call that outlasts a round needs no warming up, which would double the wait.
         rounds[name] = on_host(call, max(repeats, 1), synchronize, warm_up=repeats > 0)
-    return interleave(rounds, 5)
+    return interleave(rounds, 5 if slowest < _SLOW_MICROSECONDS else 2)
 
 
 def _step(function: Function, inputs: Sequence[Tensor], dy: Tensor) -> Any:
