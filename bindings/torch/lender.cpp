@@ -103,7 +103,7 @@ void Lender::check(gf_status status) const {
 }
 
 void Lender::multiply(const gf_gemm& gemm) {
-  if (multiply_plain(gemm)) return;
+  if (cublas_.multiply(gemm) || multiply_plain(gemm)) return;
   const bool allocates = gemm.d->data == nullptr;
   const auto optional = [](const DLTensor* tensor) {
     return Tensor::borrow(tensor).give_optional();

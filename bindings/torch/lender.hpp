@@ -3,6 +3,7 @@
 
 #include <exception>
 
+#include "cublas.hpp"
 #include "gatefuse/gatefuse.hpp"
 #include "stable_abi.hpp"
 
@@ -35,6 +36,7 @@ class Lender {
   void multiply(const gf_gemm& gemm);
 
   DLDevice device_;
+  Cublas cublas_;
   std::vector<Tensor> results_;
   std::exception_ptr failure_;
 };

@@ -1,13 +1,11 @@
 #include "stable_abi.hpp"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <stdexcept>
 #include <tuple>
 
+#include "function.hpp"
 #include "gatefuse/gatefuse.hpp"
 
 namespace gatefuse::torch {
@@ -15,34 +13,6 @@ namespace {
 
 // The release whose encoding of values this code follows: 2.11.
 constexpr uint64_t kVersion = uint64_t{2} << 56 | uint64_t{11} << 48;
-
-void* find(const char* library, const char* name) {
-  void* const handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-  void* const function = handle != nullptr ? dlsym(handle, name) : nullptr;
-  if (function == nullptr)
-    throw std::runtime_error(std::string("gatefuse found no ") + name + " in PyTorch's " + library +
-                             ".");
-  return function;
-}
-
-// A function that returns 0 on success.
-template <class... Arguments>
-class Function {
- public:
-  explicit Function(const char* name, const char* library = "libtorch_cpu.so")
-      : name_(name), pointer_(reinterpret_cast<int32_t (*)(Arguments...)>(find(library, name))) {}
-
-  [[nodiscard]] int32_t attempt(Arguments... arguments) const { return pointer_(arguments...); }
-
-  void operator()(Arguments... arguments) const {
-    if (attempt(arguments...) != 0)
-      throw std::runtime_error(std::string("PyTorch's ") + name_ + " failed, and has logged why.");
-  }
-
- private:
-  const char* name_;
-  int32_t (*pointer_)(Arguments...);
-};
 
 int32_t constant(const char* name) { return Function<>(name).attempt(); }
 
@@ -226,7 +196,7 @@ void implement(const char* name, Kernel kernel) {
 
 void* current_stream(int32_t device) {
   static const Function<int32_t, void**> kCurrent("aoti_torch_get_current_cuda_stream",
-                                                  "libtorch_cuda.so");
+                                                  kCudaLibrary);
   void* stream = nullptr;
   kCurrent(device, &stream);
   return stream;

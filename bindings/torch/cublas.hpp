@@ -1,0 +1,24 @@
+// cuBLAS, on PyTorch's handle. The host takes about twice as long for a GEMM that goes through
+// aten::mm, whose tensors would first have to be made.
+#pragma once
+
+#include "gatefuse/gatefuse.h"
+
+namespace gatefuse::torch {
+
+// Keeps the device current from its first GEMM on.
+class Cublas {
+ public:
+  Cublas() = default;
+  Cublas(const Cublas&) = delete;
+  ~Cublas();
+
+  // Returns whether it is a GEMM of two 16-bit matrices on a GPU with no bias, and has run.
+  bool multiply(const gf_gemm& gemm);
+
+ private:
+  void* device_guard_ = nullptr;
+  void* handle_ = nullptr;
+};
+
+}  // namespace gatefuse::torch
