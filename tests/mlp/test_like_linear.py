@@ -299,6 +299,20 @@ def test_a_default_device_vmap_and_subclasses_change_nothing(torch_device):
     assert type(ours(x.as_subclass(Marked))) is Marked
 
 
+def test_a_default_device_still_holds_for_other_code():
+    ours, _, x = twins()
+    seen = []
+    ours.down_proj.register_forward_hook(lambda *_: seen.append(torch.empty(0).device.type))
+    plain = twins()[0]
+    with torch.device("meta"):
+        ours(x)
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            plain(x[:, :5])
+        plain(x)
+        assert torch.empty(0).is_meta
+    assert seen == ["meta"]
+
+
 def test_what_is_refused_is_never_silently_wrong():
     ours, _, x = twins()
     with pytest.raises(NotImplementedError, match=r"torch\.func\.grad"):

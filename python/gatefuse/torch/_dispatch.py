@@ -1,12 +1,42 @@
 """Decides whether a call may skip PyTorch's dispatcher, which costs more than a kernel launch."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
+from torch.utils._device import DeviceContext
+
+T = TypeVar("T")
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def without_default_device(function: Callable[..., T]) -> Callable[..., T]:
+    """For a function that names the device of each tensor it makes, and runs nobody else's code.
+
+    A default device is a function mode, under which even reading a dtype is a Python call.
+    """
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> T:
+        if (
+            torch._C._len_torch_function_stack() != 1
+            or is_compiling()
+            or type(torch._C._get_function_stack_at(0)) is not DeviceContext
+        ):
+            return function(*arguments)
+        mode = torch._C._pop_torch_function_stack()
+        try:
+            return function(*arguments)
+        finally:
+            torch._C._push_on_torch_function_stack(mode)
+
+    return run
 
 
 def check_tensors(**tensors: Tensor | None) -> None:

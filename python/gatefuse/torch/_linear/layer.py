@@ -147,7 +147,7 @@ def _train(operands: Sequence[Any], save: int, settings: Any, with_preact: bool)
     whole = operands[3] is None or not checkpointed
     if _views_leaves and not checkpointed and not traced:
         operands = [
-            x.view_as(x) if x is not None and x.requires_grad and x.is_leaf else x for x in operands
+            x[...] if x is not None and x.requires_grad and x.is_leaf else x for x in operands
         ]
     results: list[Tensor] = []
     may_overwrite = save == PREACT and not with_preact
@@ -203,7 +203,7 @@ _mlp_with_preact = _define("mlp_with_preact", "(Tensor, Tensor)", True)
 
 
 def run(operands: Sequence[Any], save: int, settings: Any, with_preact: bool) -> Any:
-    """Tracers, vmap and function modes, as of a default device, should see one call and no more."""
+    """Tracers, vmap and function modes should see one call and no more."""
     if (
         is_compiling()
         or has_torch_function(operands)

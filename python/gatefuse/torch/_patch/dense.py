@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn, strided
 
 from gatefuse._spec import UNGATED, Spec
+from gatefuse.torch._dispatch import without_default_device
 from gatefuse.torch._functional import apply_spec
 from gatefuse.torch._linear.adapter import with_mask
 from gatefuse.torch._linear.mlp import Recipe, Save, apply, mlp_mode
@@ -74,9 +75,14 @@ class Dense:
         return found
 
     def run(self, x: Tensor, gate: Any, up: Any, down: Any) -> Any:
+        y = self._run_plain(x, gate, up, down)
+        return self._run_wrapped(x, gate, up, down) if y is None else y
+
+    @without_default_device
+    def _run_plain(self, x: Tensor, gate: Any, up: Any, down: Any) -> Any:
         found = self.parameters(gate, gate if up is None else up, gate if down is None else down)
         if isinstance(found, str):
-            return self._run_wrapped(x, gate, up, down)
+            return None
         w_gate, gate_bias, w_up, up_bias, w_down, down_bias = found
         if up is None:
             w_up = up_bias = None

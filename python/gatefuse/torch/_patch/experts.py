@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gatefuse._spec import Spec
+from gatefuse.torch._dispatch import without_default_device
 from gatefuse.torch._linear.mlp import Recipe, Save, apply, mlp_mode
 from gatefuse.torch._patch import fp8
 from gatefuse.torch._patch.packed.formats import PLAIN
@@ -57,6 +58,7 @@ class Experts:
         obstacle = None if self.fp8_recipe is None else self.fp8_obstacle(module)
         return f"{self.name}, {fp8.describe(self.save, obstacle)}"
 
+    @without_default_device
     def run(self, module: nn.Module, x: Tensor, *given: Tensor) -> Tensor | None:
         """None if the library does not take these tensors."""
         autocast = torch._C._is_any_autocast_enabled()

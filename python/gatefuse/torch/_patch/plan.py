@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn, strided
 from torch.autograd import forward_ad
 
+from gatefuse.torch._dispatch import without_default_device
 from gatefuse.torch._patch.cards import is_usable
 from gatefuse.torch._patch.experts import Experts
 from gatefuse.torch._patch.program import Program
@@ -34,6 +35,14 @@ class Plan:
             inputs = self._required(inputs, keywords)
             if not inputs:
                 return None
+        try:
+            route = self._route(module, inputs)
+            return None if route is None else route.run(module, *inputs)
+        except (TypeError, ValueError):  # a refusal; the module knows better, or has its own error
+            return None
+
+    @without_default_device
+    def _route(self, module: nn.Module, inputs: Sequence[Any]) -> Program | Experts | None:
         for x in inputs:
             if (
                 (type(x) is not Tensor and type(x).__name__ not in _SUBCLASSES)
@@ -47,12 +56,9 @@ class Plan:
             return None
         if x.is_cuda and not is_usable(x.get_device()):
             return None
-        try:
-            if self.watch.holds(module):
-                return self.routes[x.ndim][1 if module.training else 0].run(module, *inputs)
-        except (TypeError, ValueError):  # a refusal; the module knows better, or has its own error
-            pass
-        return None
+        return (
+            self.routes[x.ndim][1 if module.training else 0] if self.watch.holds(module) else None
+        )
 
     def _required(self, inputs: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:
         """Empty unless every other argument has its default."""
