@@ -144,26 +144,33 @@ class Builder:
         for result, shape, dtype in self.results:
             result._note_call(self.call, shape, dtype)
 
-    def dbias(self, gate: Any, up: Any, biases: Sequence[Any], per_expert: bool) -> Any:
+    def further(self, also: Also, gate: Any, up: Any, y_dtype: Any, zero: bool = True) -> list[Any]:
+        """A backward call's results after the gradient. With `zero`, y's dead rows are cleared."""
+        inputs, results = self.call.inputs, []
+        for name in also:
+            if name == "y":
+                results.append(self.call.new("y", self.y_shape(gate), y_dtype, has_dead_rows=zero))
+            elif name == "drow_scale":
+                scale = inputs.get("row_scale")
+                shape = gate.shape[:-1] if scale is None else scale.shape
+                results.append(self.call.new(name, shape, self._dtype_of(scale)))
+            else:
+                results.append(self._dbias(gate, up, name == "expert_dbias"))
+        return results
+
+    def _dbias(self, gate: Any, up: Any, per_expert: bool) -> Any:
         """Each gradient is like its bias, or else float32."""
         experts = self.call.rows.experts()
         if per_expert and experts is None:
             raise ValueError("also has expert_dbias, which needs row_counts or row_offsets.")
         gradients = []
-        for name, x, bias in zip(("dgate_bias", "dup_bias"), (gate, up), biases, strict=True):
+        for name, x in (("gate_bias", gate), ("up_bias", up)):
             if x is not None:
-                width = rows_and_width(x.shape)[1]
+                bias, width = self.call.inputs.get(name), rows_and_width(x.shape)[1]
                 shape = [width] if bias is None else bias.shape
                 shape = [experts, width] if per_expert and experts is not None else shape
-                gradients.append(self.call.new(name, shape, self._dtype_of(bias)))
+                gradients.append(self.call.new(f"d{name}", shape, self._dtype_of(bias)))
         return gradients[0] if up is None else tuple(gradients)
-
-    def drow_scale(self, gate: Any, scale: Any) -> Any:
-        return self.call.new(
-            "drow_scale",
-            gate.shape[:-1] if scale is None else scale.shape,
-            self._dtype_of(scale),
-        )
 
     def _dtype_of(self, array: Any) -> Any:
         return self.framework.named("float32") if array is None else array.dtype
@@ -187,15 +194,11 @@ class Elementwise(Builder):
         rows = LiveRows(extras.get("row_counts"), extras.get("row_offsets"))
         super().__init__(kind, function, spec, gate, rows, quant)
         self.read("gate", gate)
-        if up is not None:
-            self.read("up", up)
-        self.biases = split_bias(extras.get("bias"), up is not None)
-        self.row_scale = extras.get("row_scale")
-        for name, array in (
-            ("gate_bias", self.biases[0]),
-            ("up_bias", self.biases[1]),
-            ("row_scale", self.row_scale),
-        ):
+        gate_bias, up_bias = split_bias(extras.get("bias"), up is not None)
+        others = dict(
+            up=up, gate_bias=gate_bias, up_bias=up_bias, row_scale=extras.get("row_scale")
+        )
+        for name, array in others.items():
             if array is not None:
                 self.read(name, array)
 
@@ -248,15 +251,7 @@ def backward(
         if x is not None
     ]
     results = [gradients[0] if up is None else tuple(gradients)]
-    for name in also:
-        if name in ("dbias", "expert_dbias"):
-            results.append(builder.dbias(gate, up, builder.biases, name == "expert_dbias"))
-        elif name == "drow_scale":
-            results.append(builder.drow_scale(gate, builder.row_scale))
-        else:
-            results.append(
-                builder.call.new("y", builder.y_shape(gate), y_dtype, has_dead_rows=True)
-            )
+    results += builder.further(also, gate, up, y_dtype)
     builder.run()
     return tuple(results) if also else results[0]
 

@@ -208,14 +208,7 @@ def _backward(
     if up is not None:
         dup = gemm.plain("dup", gate.shape, gate.dtype, dup, False)
     gemm.returned.append(dgate if up is None else (dgate, dup))
-    for extra in also:
-        if extra == "y":
-            result = gemm.plain("y", gemm.y_shape(gate), gate.dtype, None, out is not None)
-        elif extra == "drow_scale":
-            result = gemm.drow_scale(gate, row_scale)
-        else:
-            result = gemm.dbias(gate, up, (None, None), extra == "expert_dbias")
-        gemm.returned.append(result)
+    gemm.returned += gemm.further(also, gate, up, gate.dtype, out is not None)
     numbers = {key: x for key, x in scalars.items() if key not in on_device}
     return gemm.finish(path, {"gate": name, "dgate": "out"}, out is None, **numbers)
 
