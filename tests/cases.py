@@ -59,6 +59,12 @@ GEMM_LAYOUTS = [
     dict(recipe="mx", scale_layout="swizzled"),
     dict(recipe="nvfp4", scale_layout="swizzled"),
 ]
+# These need row offsets.
+GROUPED = [
+    dict(recipe="mx", scale_layout="grouped_swizzled"),
+    dict(recipe="mx", dtype="e2m1", scale_layout="grouped_swizzled"),
+    dict(recipe="nvfp4", scale_layout="grouped_swizzled"),
+]
 
 
 def columns(layout, width):

@@ -1,5 +1,6 @@
 """Holds a Quantized against the independent quantizer: every byte, scale and piece of padding."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -51,7 +52,11 @@ def _assert_bytes(device, q, wanted, written):
     np.testing.assert_array_equal(got, np.where(written, wanted, POISON))
 
 
-def _assert_scales(device, q, grids):
+def _assert_scales(device, q, grids, ranges, axis):
+    if q.quant.scale_layout == "grouped_swizzled":
+        wanted = quant_oracle.lay_out_grouped(*grids, ranges, axis)
+        np.testing.assert_array_equal(device.download(q.scale).view(np.uint8), wanted, strict=True)
+        return
     wanted = np.stack([quant_oracle.lay_out(grid, q.quant.scale_layout) for grid in grids])
     stored = device.download(q._scale)
     assert stored.size == wanted.size
@@ -75,9 +80,8 @@ def _check_rowwise(device, q, y, experts, whole):
         bytes_each = 1 if quant.scale_layout == "packed_ue8m0" else first.itemsize
         padded = laid_out.nbytes > first.size * bytes_each
         dead = np.full(first.itemsize, 0 if padded else POISON, np.uint8).view(first.dtype)
-        _assert_scales(
-            device, q, [np.where(m, r.scales, dead) for m, r in zip(masks, references, strict=True)]
-        )
+        grids = [np.where(m, r.scales, dead) for m, r in zip(masks, references, strict=True)]
+        _assert_scales(device, q, grids, experts.ranges(live.size), 0)
     values = np.concatenate([r.values for r in references]).reshape(y.shape)
     assert_same_bits(device.download(q.dequantize()), np.where(live[..., None], values, 0))
 
@@ -118,7 +122,8 @@ def _check_columnwise(device, q, y, experts, whole):
     assert q.data.shape == (*codes.shape[not experts.counts : -1], packed.shape[1])
     _assert_bytes(device, q, packed, as_matrix(written)[:, :: 2 if quant.dtype == "e2m1" else 1])
     if blank is not None:
-        _assert_scales(device, q, grids)
+        groups = [range(a // group, b // group) for a, b in itertools.pairwise(starts)]
+        _assert_scales(device, q, grids, groups, 1)
     assert_same_bits(device.download(q.dequantize()), values.reshape(y.shape))
 
 

@@ -120,3 +120,16 @@ def lay_out(scales, layout):
         result[512 * tile + 16 * (i % 32) + 4 * (i % 128 // 32) + j % 4] = grid
         return result.reshape(grid.shape)
     return scales
+
+
+def lay_out_grouped(scales, ranges, axis):
+    """Each expert has a range of the grid's lines (axis 0) or of its groups (axis 1)."""
+    parts = [lay_out(scales.take(list(each), axis), "swizzled").ravel() for each in ranges]
+    (lines, groups), experts = scales.shape, len(ranges)
+    shape = (
+        (lines + -lines % 128, groups + 4 * experts)
+        if axis
+        else (lines + 128 * experts, groups + -groups % 4)
+    )
+    used = np.concatenate(parts)
+    return np.pad(used, (0, shape[0] * shape[1] - used.size)).reshape(shape)

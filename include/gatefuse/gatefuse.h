@@ -119,7 +119,11 @@ typedef enum gf_scale_layout {
   GF_SCALES_PACKED_UE8M0 =
       2,                  /* int32 [up(groups, 4) / 4, up(lines, 4)], an exponent in each byte */
   GF_SCALES_SWIZZLED = 3, /* [up(lines, 128), up(groups, 4)], in tiles of 128 x 4 */
-  GF_SCALES_PADDED = 4    /* [lines, up(groups, 4)] */
+  GF_SCALES_PADDED = 4,   /* [lines, up(groups, 4)] */
+  /* With row_offsets: each expert's scales are padded and swizzled by themselves, and follow those
+   * of the expert before. Row-wise they are stored in [lines + 128 * experts, up(groups, 4)], and
+   * column-wise in [up(lines, 128), groups + 4 * experts]. */
+  GF_SCALES_GROUPED_SWIZZLED = 5
 } gf_scale_layout;
 
 typedef struct gf_quant {

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gatefuse._framework import Framework
-from gatefuse._quant import Quant
+from gatefuse._quant import Quant, grid_shape, round_up, scale_storage
 from gatefuse._spec import Spec
 
 _TILE = 128
@@ -48,6 +48,19 @@ class LiveRows(NamedTuple):
             *_, lines, length = self.transpose(shape)
             return experts, lines, length
         return experts, *rows_and_width(shape[1:] if stacked else shape)
+
+    def scale_storage(
+        self, quant: Quant, shape: Sequence[int], transposed: bool
+    ) -> tuple[list[int], str]:
+        """The shape and dtype of the scales' storage, for values of that shape."""
+        experts, *extent = self.extent(quant, shape, transposed)
+        stored, dtype = scale_storage(quant, experts, *extent)
+        if quant.scale_layout == "grouped_swizzled":
+            (lines, groups), count = grid_shape(quant, *extent), self.experts() or 0
+            stored = [lines + _TILE * count, round_up(groups, 4)]
+            if transposed:
+                stored = [round_up(lines, _TILE), groups + 4 * count]
+        return stored, dtype
 
 
 class Call:

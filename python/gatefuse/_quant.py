@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from gatefuse import _native
 from gatefuse._framework import DTYPE_CODES, INTEGER_CODES, dense_strides, options_of
@@ -16,7 +16,11 @@ _RECIPES = {"tensor": 1, "token": 2, "block": 3, "mx": 4, "nvfp4": 5}
 _FORMATS = {"e4m3": 1, "e5m2": 2, "e2m1": 3, "int8": 4, "int4": 5}
 _MX_RULES = {"up": 0, "floor": 2}
 _POW2_UP = 1
-_SCALE_LAYOUTS = {"compact": 0, "mn_major": 1, "packed_ue8m0": 2, "swizzled": 3, "padded": 4}
+_CODEBOOK = 6  # a format that no Quant has
+ScaleLayout = Literal[
+    "compact", "mn_major", "packed_ue8m0", "swizzled", "padded", "grouped_swizzled"
+]
+_SCALE_LAYOUTS = {name: value for value, name in enumerate(get_args(ScaleLayout))}
 
 # These have two values in a byte, for which the frameworks have no common dtype.
 FOUR_BITS = "e2m1", "int4"
@@ -52,7 +56,7 @@ def ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor
 
 
-def _round_up(value: int, multiple: int) -> int:
+def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
@@ -66,7 +70,8 @@ class Quant:
             or for weights "int4".
         pow2: Round FP32 scales up to a power of two.
         rowwise, columnwise: The orientations to write.
-        scale_layout: "compact", or a GEMM's own: "mn_major", "packed_ue8m0", "swizzled", "padded".
+        scale_layout: "compact", or a GEMM's own: "mn_major", "packed_ue8m0", "swizzled", "padded",
+            or for experts with `row_offsets`, "grouped_swizzled".
         scale: For "tensor" and "nvfp4", a float32 tensor of one element or a number, to use as the
             global scale. Without it, the scale is found in a pass of its own.
         amax: A float32 tensor of one element, which is raised to the largest magnitude.
@@ -87,9 +92,7 @@ class Quant:
         pow2: bool = False,
         rowwise: bool = True,
         columnwise: bool = False,
-        scale_layout: Literal[
-            "compact", "mn_major", "packed_ue8m0", "swizzled", "padded"
-        ] = "compact",
+        scale_layout: ScaleLayout = "compact",
         scale: Any = None,
         amax: Any = None,
         block: int | Sequence[int] | None = None,
@@ -187,6 +190,11 @@ def fields(quant: Quant, round_to: int = 0, extra: int = 0) -> list[float]:
     ]
 
 
+def codebook_fields(block: int) -> list[float]:
+    """The first of those, for weights whose codes index a table."""
+    return [_RECIPES["block"], _CODEBOOK, 0, _SCALE_LAYOUTS["compact"], 1, block]
+
+
 def for_given_scale(given: Sequence[float]) -> list[float]:
     """Those fields without pow2 and min_scale, which only shape a scale that is found."""
     recipe, dtype, _, layout, block_rows, block_columns, _, *rest = given
@@ -221,12 +229,12 @@ def scale_storage(
     if quant.scale_layout == "compact":
         return [lines * (experts or 1), groups], dtype
     if quant.scale_layout == "mn_major":
-        shape = [groups, _round_up(lines, 4)]
+        shape = [groups, round_up(lines, 4)]
     elif quant.scale_layout == "packed_ue8m0":
-        shape, dtype = [ceil_div(groups, 4), _round_up(lines, 4)], "int32"
+        shape, dtype = [ceil_div(groups, 4), round_up(lines, 4)], "int32"
     else:
         shape = [
-            _round_up(lines, 128 if quant.scale_layout == "swizzled" else 1),
-            _round_up(groups, 4),
+            round_up(lines, 128 if quant.scale_layout == "swizzled" else 1),
+            round_up(groups, 4),
         ]
     return shape if experts is None else [experts, *shape], dtype

@@ -11,6 +11,7 @@ from gatefuse._framework import Array, Framework
 from gatefuse._quant import Quant
 
 _SCALE_DTYPES = {"mx": "float8_e8m0fnu", "nvfp4": "float8_e4m3fn"}
+_SWIZZLED = "swizzled", "grouped_swizzled"
 
 
 class Quantized(Generic[Array]):
@@ -103,7 +104,7 @@ class Quantized(Generic[Array]):
         if stored is None:
             return None
         scale: Any = stored
-        if quant.scale_layout in ("compact", "swizzled"):
+        if quant.scale_layout in ("compact", *_SWIZZLED):
             narrow = _SCALE_DTYPES.get(quant.recipe)
             return scale if narrow is None else self._view(scale, narrow)
         _, lines, length = self._rows.extent(quant, self.shape, self._transposed)
@@ -170,13 +171,9 @@ class Quantized(Generic[Array]):
                 f"{name} and this call differ in whether they have row_counts, which give each "
                 "expert its own grid of scales. Pass row_counts to both or to neither."
             )
-        if (
-            len(given) < 2
-            or quant.scale_layout == "swizzled"
-            or quant.recipe in ("tensor", "token")
-        ):
+        if len(given) < 2 or quant.scale_layout in _SWIZZLED or quant.recipe in ("tensor", "token"):
             return
-        wanted, _ = _quant.scale_storage(quant, *rows.extent(quant, self.shape, False))
+        wanted, _ = rows.scale_storage(quant, self.shape, False)
         if given[-1] != wanted[-1]:
             raise ValueError(
                 f"{name} has scales of shape {list(given)}, but the {quant.scale_layout} layout "
@@ -197,9 +194,7 @@ class Quantized(Generic[Array]):
                 values = call.rows.transpose(shape) if transposed else shape
                 data = empty(_quant.data_shape(quant, values), "uint8")
             if wanted and quant.recipe != "tensor":
-                scale = empty(
-                    *_quant.scale_storage(quant, *call.rows.extent(quant, shape, transposed))
-                )
+                scale = empty(*call.rows.scale_storage(quant, shape, transposed))
             zeros = empty(scale.shape, "uint8") if quant.zero_point and scale is not None else None
             result = cls(
                 data,

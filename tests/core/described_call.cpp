@@ -116,7 +116,7 @@ DLTensor* DescribedCall::add_tensor(const Sizes& sizes, DLDataType dtype) {
 }
 
 const DLTensor* DescribedCall::add_scale(const gf_quant& recipe, int64_t grids, int64_t lines,
-                                         int64_t length) {
+                                         int64_t length, bool columnwise) {
   if (recipe.recipe == GF_RECIPE_TENSOR) return nullptr;
   if (recipe.block_rows != 0) lines = pieces(lines, recipe.block_rows);
   const int64_t groups = pieces(length, group_size(recipe));
@@ -127,6 +127,10 @@ const DLTensor* DescribedCall::add_scale(const gf_quant& recipe, int64_t grids, 
       return add_tensor({grids, pieces(groups, 4), up(lines, 4)}, gf::kInt32);
     case GF_SCALES_SWIZZLED: return add_tensor({grids, up(lines, 128), up(groups, 4)}, dtype);
     case GF_SCALES_PADDED: return add_tensor({grids, lines, up(groups, 4)}, dtype);
+    case GF_SCALES_GROUPED_SWIZZLED:
+      return add_tensor(columnwise ? Sizes{up(lines, 128), groups + 4 * wanted_.experts}
+                                   : Sizes{lines + 128 * wanted_.experts, up(groups, 4)},
+                        dtype);
     default: return add_tensor({grids, lines, groups}, dtype);
   }
 }
@@ -145,7 +149,7 @@ DescribedCall::Quantized DescribedCall::add_quantized(int64_t width, const gf_qu
   Sizes sizes{width, bytes_for(recipe, length)};
   if (stacked) sizes.insert(sizes.begin(), stacks);
   const int64_t grids = offsets && recipe.recipe == GF_RECIPE_TOKEN ? wanted_.experts : stacks;
-  return {add_tensor(sizes, gf::kBytes), add_scale(recipe, grids, width, length)};
+  return {add_tensor(sizes, gf::kBytes), add_scale(recipe, grids, width, length, true)};
 }
 
 const gf_scales* DescribedCall::add_scales(const gf_quant& recipe, const DLTensor* scale,

@@ -141,7 +141,8 @@ class DescribedCall {
   template <class Struct>
   Struct* add_struct(const Struct& value = {});
   DLTensor* add_tensor(const Sizes& sizes, DLDataType dtype);
-  const DLTensor* add_scale(const gf_quant& recipe, int64_t grids, int64_t lines, int64_t length);
+  const DLTensor* add_scale(const gf_quant& recipe, int64_t grids, int64_t lines, int64_t length,
+                            bool columnwise = false);
   Quantized add_quantized(int64_t width, const gf_quant& recipe, bool columnwise);
   const gf_scales* add_scales(const gf_quant& recipe, const DLTensor* scale, bool columnwise);
   Operand add_input(int64_t width, const std::optional<gf_quant>& recipe, bool columnwise = false);

@@ -23,7 +23,7 @@ gf_quant choose_quant(Choices& choices) {
       {GF_RECIPE_BLOCK, GF_RECIPE_TENSOR, GF_RECIPE_TOKEN, GF_RECIPE_MX, GF_RECIPE_NVFP4}));
   if (choices.one_in(3)) quant.format = choices.below(GF_FORMAT_INT8 + 1);
   if (choices.one_in(4)) quant.scale_rounding = choices.below(GF_ROUND_OCP_FLOOR + 1);
-  if (choices.one_in(3)) quant.scale_layout = choices.below(GF_SCALES_PADDED + 1);
+  if (choices.one_in(3)) quant.scale_layout = choices.below(GF_SCALES_GROUPED_SWIZZLED + 1);
   if (choices.one_in(3)) quant.round_to = choices.among({gf::kBF16, gf::kF16, gf::kF32});
   if (quant.recipe == GF_RECIPE_BLOCK) {
     quant.block_rows = choices.among({0, 1, 128});

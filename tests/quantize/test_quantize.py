@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 
 from accuracy import assert_same_bits
-from cases import BF16, DTYPES, F16, F32, GEMM_LAYOUTS, MAIN_RECIPES, RECIPES, every_value, normal
+from cases import (
+    BF16,
+    DTYPES,
+    F16,
+    F32,
+    GEMM_LAYOUTS,
+    GROUPED,
+    MAIN_RECIPES,
+    RECIPES,
+    every_value,
+    normal,
+)
 from gatefuse import Quant
 from quant_checks import Experts, assert_quantized
 
@@ -85,6 +96,26 @@ def test_experts(guarded, options):
         x = uneven(shape, BF16)
         x[~experts.live(shape)] = np.nan
         check(guarded, x, options, experts)
+
+
+@pytest.mark.parametrize("options", GROUPED)
+@pytest.mark.parametrize(
+    ("offsets", "shape", "dtype"),
+    [
+        ((0, 96, 96, 320), (320, 256), BF16),
+        ((2, 2, 133, 134, 262, 262), (2, 135, 136), BF16),
+        ((0, 31, 300), (300, 45), F32),
+        ((-5, 100, 30, 2**31 - 1, 7), (160, 24), F16),
+        ((2**31 - 1, 0), (160, 24), BF16),
+        ((0, 0, 0), (0, 128), BF16),
+        ((0, 1, 4), (4, 0), BF16),
+    ],
+    ids=str,
+)
+def test_scales_swizzled_for_each_expert(guarded, options, offsets, shape, dtype):
+    x, experts = uneven(shape, dtype), Experts(offsets=offsets)
+    x[~experts.live(shape)] = np.nan
+    check(guarded, x, options, experts, [(True, False), (False, True), (True, True)])
 
 
 @pytest.mark.parametrize("layout", ["compact", "padded"])

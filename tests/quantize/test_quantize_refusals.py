@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cases import BF16, F32, GEMM_LAYOUTS, RECIPES, normal
+from cases import BF16, F32, GEMM_LAYOUTS, GROUPED, RECIPES, normal
 from devices import Placed
 from gatefuse import Quant
 
@@ -21,6 +21,8 @@ from gatefuse import Quant
         (dict(recipe="token", scale_layout="mn_major"), "mn_major"),
         (dict(recipe="block", scale_layout="packed_ue8m0"), "with pow2"),
         (dict(recipe="block", scale_layout="swizzled"), "for mx and nvfp4"),
+        (dict(recipe="block", scale_layout="grouped_swizzled"), "for mx and nvfp4"),
+        (dict(recipe="mx", scale_layout="grouped_swizzled"), "for experts with row_offsets"),
         (dict(recipe="block", scale_layout="padded"), "128 x 128"),
         (dict(recipe="block", scale=0.5), "only the tensor and nvfp4"),
         (dict(recipe="tensor", scale=0.5, pow2=True), "used as it is"),
@@ -37,6 +39,16 @@ def test_callers_can_ask_beforehand(device, options, message):
 @pytest.mark.parametrize("options", RECIPES + GEMM_LAYOUTS)
 def test_working_options_pass_the_check(options):
     assert Quant(**options, columnwise=True).check() is None
+
+
+def test_grouped_scales_go_with_offsets_alone(device):
+    quant, x = Quant(**GROUPED[0], columnwise=True), device.put(normal(0, (2, 4, 32), BF16))
+    assert quant.check(row_offsets=True) is None
+    with pytest.raises(ValueError, match="with row_counts, use swizzled"):
+        device.api.quantize(x, quant, row_counts=device.put(np.int32([1, 4])))
+    q = device.api.quantize(x, quant, row_offsets=device.put(np.int32([0, 1, 8])))
+    with pytest.raises(ValueError, match="in the grouped_swizzled layout"):
+        device.api.glu(q, act="silu", row_offsets=device.put(np.int32([0, 8])))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from cases import (
     DTYPES,
     F32,
     GEMM_LAYOUTS,
+    GROUPED,
     MAIN_RECIPES,
     MODEL_ACTIVATIONS,
     RECIPES,
@@ -95,6 +96,17 @@ def test_inputs_that_arrive_quantized(guarded, options, backward):
             (2, 5, 168), backward, layout=layout, experts=experts, x_quant=options, dy_quant=options
         )
         check_case(guarded, case, [dict(recipe="block", columnwise=True)])
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("layout", ["halves", "split", "pairs"])
+@pytest.mark.parametrize("arriving", [None, GROUPED[0]])
+def test_scales_swizzled_for_each_expert(guarded, arriving, layout, backward):
+    experts = Experts(offsets=(3, 40, 40, 175))
+    case = Case(
+        (180, 160), backward, layout=layout, experts=experts, x_quant=arriving, dy_quant=arriving
+    )
+    check_case(guarded, case, [*GROUPED, *({**each, "columnwise": True} for each in GROUPED)])
 
 
 @st.composite

@@ -110,6 +110,8 @@ class _Labels:
         if transposed and self._live.offsets is not None:
             row_unit = None  # each expert's place in the transpose depends on all before it
             column_unit = None if quant.recipe == "token" else column_unit
+        if quant.scale_layout == "grouped_swizzled":  # so does the place of each expert's scales
+            row_unit = column_unit = None
         self.limits.append(Limit(COLUMNS, _pieces(width, column_unit), reason))
         if not by_row:
             self._limit_inner_rows(1, reason)
@@ -119,7 +121,7 @@ class _Labels:
         if scale not in self._tensors:
             return
         count, *extent = self._live.extent(quant, q.shape, transposed)
-        shape, _ = _quant.scale_storage(quant, count, *extent)
+        shape, _ = self._live.scale_storage(quant, q.shape, transposed)
         # Axes that the compact layout merges are kept apart, so that each can be sharded.
         if by_row:
             self._add(scale, (*self._rows, COLUMNS), True, (*self.row_shape, shape[-1]))

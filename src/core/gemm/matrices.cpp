@@ -63,7 +63,8 @@ const Tensor& add_float(GemmCall& call, const DLTensor* given, const char* name,
 
 Extent extent_of_rows(const GemmCall& call, const Shape& shape) {
   const Experts& experts = call.problem.experts;
-  if (experts.counts == nullptr) return {1, shape.rows(), shape.width()};
+  if (experts.counts == nullptr)
+    return {1, shape.rows(), shape.width(), experts.offsets != nullptr ? experts.count : 0};
   return {experts.count, shape.rows() / experts.count, shape.width()};
 }
 

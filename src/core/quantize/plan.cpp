@@ -49,6 +49,13 @@ size_t assign_workspace(QuantizeProblem& problem, std::byte* workspace) {
   if (rows.offsets != nullptr) {
     arena.take(rows.table, rows.tiles);
     if (rows.padded_offsets == nullptr) arena.take(rows.padded_offsets, rows.experts + 1);
+    const auto attach = [&](ExpertScales& scales) {
+      scales.starts = rows.padded_offsets;
+      scales.tiles = rows.table;
+    };
+    for (Input* input : {&problem.x[kGateHalf], &problem.x[kUpHalf], &problem.dy})
+      attach(input->scales);
+    for (Output& output : outputs) attach(output.rowwise.scales), attach(output.columnwise.scales);
   }
   return arena.used();
 }

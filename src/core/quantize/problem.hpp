@@ -38,9 +38,34 @@ struct Bias {
   GF_INLINE std::byte* row(uint32_t expert) const { return data + expert * expert_stride; }
 };
 
+// A grid that may be grouped. Then each expert's part starts where its tiles do, which only the
+// device knows.
+struct ExpertScales : ScaleGrid {
+  const int32_t* starts = nullptr;  // Rows::padded_offsets
+  const RowTile* tiles = nullptr;   // Rows::table
+  uint32_t padded_lines = 0;        // of a transpose; zero for row-wise scales
+
+  GF_INLINE std::byte* address(const Quant& quant, uint32_t expert, uint32_t line,
+                               uint32_t position) const {
+    int64_t skipped = 0;
+    if (quant.grouped) {
+      const uint32_t start = starts[expert];
+      if (padded_lines == 0) {
+        line += start - tiles[start / kTile].first_row;
+      } else {
+        const uint32_t groups = (starts[expert + 1] - start) >> quant.group_shift;
+        skipped = int64_t{start >> quant.group_shift} * padded_lines +
+                  int64_t{line - line % kTile} * groups;
+        position -= start;
+      }
+    }
+    return ScaleGrid::address(quant, expert, line, position) + skipped;
+  }
+};
+
 struct Input : Matrix {
   Quant quant;
-  ScaleGrid scales;
+  ExpertScales scales;
   const float* global_scale = nullptr;
   // Column-wise data, which only dequantize takes. Then a column's stride is that of a line.
   bool transposed = false;
@@ -92,7 +117,7 @@ struct Lines {
   std::byte* data = nullptr;
   int64_t line_stride = 0;
   int64_t expert_stride = 0;
-  ScaleGrid scales;
+  ExpertScales scales;
   Amax* measured = nullptr;  // workspace: each line's largest magnitude, for two-pass token scales
 
   GF_INLINE explicit operator bool() const { return data != nullptr; }

@@ -19,6 +19,7 @@ struct Quant {
   uint8_t scale_layout = GF_SCALES_COMPACT;
   uint8_t group_shift = kWholeLine;  // log2 of the values along a line that share a scale
   uint8_t line_shift = 0;            // log2 of the lines that do
+  bool grouped = false;              // swizzled for each expert by itself: see ExpertScales
   bool pow2 = false;
   bool ocp_floor = false;
   float largest = 0;  // of the format

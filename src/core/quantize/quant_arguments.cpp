@@ -13,8 +13,8 @@ namespace {
 constexpr const char* kRecipeNames[] = {"", "tensor", "token", "block", "mx", "nvfp4"};
 constexpr const char* kFormatNames[] = {"", "e4m3", "e5m2", "e2m1", "int8"};
 constexpr Dtype kFormats[] = {Dtype::kE4M3, Dtype::kE4M3, Dtype::kE5M2, Dtype::kE2M1, Dtype::kInt8};
-constexpr const char* kLayoutNames[] = {"compact", "mn_major", "packed_ue8m0", "swizzled",
-                                        "padded"};
+constexpr const char* kLayoutNames[] = {"compact",  "mn_major", "packed_ue8m0",
+                                        "swizzled", "padded",   "grouped_swizzled"};
 
 void require_range(int32_t value, int32_t first, int32_t last, const char* name,
                    const char* field) {
@@ -96,7 +96,12 @@ void read_scale_layout(const gf_quant& given, Quant& quant) {
               "mx, and for 1 x 128 and 1 x 64 blocks with pow2");
       quant.scale_dtype = Dtype::kE8M0;
       break;
-    case GF_SCALES_SWIZZLED: require(quant.scale_dtype != Dtype::kF32, "mx and nvfp4"); break;
+    case GF_SCALES_SWIZZLED:
+    case GF_SCALES_GROUPED_SWIZZLED:
+      require(quant.scale_dtype != Dtype::kF32, "mx and nvfp4");
+      quant.scale_layout = GF_SCALES_SWIZZLED;
+      quant.grouped = given.scale_layout == GF_SCALES_GROUPED_SWIZZLED;
+      break;
     case GF_SCALES_PADDED: require(quant.square(), "128 x 128 blocks"); break;
   }
 }
@@ -114,7 +119,8 @@ CheckedQuant read_quant(const gf_quant* pointer, const char* name) {
     fail(GF_UNSUPPORTED, name, " has a codebook, which only the layers and gf_dequantize read.");
   require_range(given.format, GF_FORMAT_DEFAULT, GF_FORMAT_INT8, name, "format");
   require_range(given.scale_rounding, GF_ROUND_DEFAULT, GF_ROUND_OCP_FLOOR, name, "scale_rounding");
-  require_range(given.scale_layout, GF_SCALES_COMPACT, GF_SCALES_PADDED, name, "scale_layout");
+  require_range(given.scale_layout, GF_SCALES_COMPACT, GF_SCALES_GROUPED_SWIZZLED, name,
+                "scale_layout");
   CheckedQuant result{{.recipe = static_cast<Recipe>(given.recipe)}, float_dtype(given.round_to)};
   const DLDataType round_to = given.round_to;
   if (!result.round_to && (round_to.code != 0 || round_to.bits != 0 || round_to.lanes != 0)) {
@@ -153,7 +159,9 @@ ScaleGrid read_scale_grid(TensorReader& reader, const DLTensor* given, const cha
   ScaleGrid grid{.quad_stride = 4 * bytes, .group_stride = bytes};
   Dtype dtype = quant.scale_dtype;
   std::array<int64_t, 2> stored{lines, groups};
-  switch (static_cast<gf_scale_layout>(quant.scale_layout)) {
+  const auto layout =
+      quant.grouped ? GF_SCALES_GROUPED_SWIZZLED : static_cast<gf_scale_layout>(quant.scale_layout);
+  switch (layout) {
     case GF_SCALES_COMPACT: grid.line_stride = groups * bytes; break;
     case GF_SCALES_PADDED:
       stored = {lines, groups4};
@@ -172,11 +180,24 @@ ScaleGrid read_scale_grid(TensorReader& reader, const DLTensor* given, const cha
       stored = {round_up<int64_t>(lines, 128), groups4};
       grid = {.line_stride = 128 * groups4, .quad_stride = 512, .group_stride = 1};
       break;
+    case GF_SCALES_GROUPED_SWIZZLED:
+      if (extent.sorted_experts == 0) {
+        refuse(name, " has the layout grouped_swizzled, which is for experts with row_offsets. ",
+               "Pass those. Without them, and with row_counts, use swizzled.");
+      }
+      grid = {.quad_stride = 512, .group_stride = 1};
+      if (extent.columnwise) {
+        stored = {round_up<int64_t>(lines, 128), groups + 4 * extent.sorted_experts};
+      } else {
+        stored = {lines + 128 * extent.sorted_experts, groups4};
+        grid.line_stride = 128 * groups4;
+      }
+      break;
   }
   const int64_t each = stored[0] * stored[1];
-  tensor = reader.read_dense(given, name, dtype, extent.experts * each, extent.experts, " x [",
-                             stored[0], ", ", stored[1], "] in the ",
-                             kLayoutNames[quant.scale_layout], " layout.");
+  tensor =
+      reader.read_dense(given, name, dtype, extent.experts * each, extent.experts, " x [",
+                        stored[0], ", ", stored[1], "] in the ", kLayoutNames[layout], " layout.");
   grid.data = tensor.data;
   grid.bytes = tensor.elements * size_of(dtype);
   grid.expert_stride = extent.experts > 1 ? each * size_of(dtype) : 0;

@@ -22,6 +22,8 @@ struct Extent {
   int64_t experts;  // each has a grid of its own
   int64_t lines;
   int64_t length;
+  int64_t sorted_experts = 0;  // those of row_offsets, which share one grid
+  bool columnwise = false;
 };
 
 // Sets `tensor`, which stays absent for a recipe that has only a global scale.

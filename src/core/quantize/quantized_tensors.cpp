@@ -47,6 +47,8 @@ Geometry geometry_of(const Shape& values, bool columnwise, const Quant& quant, c
         {stacked || quant.recipe == Recipe::kToken ? rows.experts : 1, width, rows.positions()},
         "That is their transpose, in bytes, with room for the padding of any experts."};
   }
+  geometry.extent.sorted_experts = rows.offsets != nullptr ? rows.experts : 0;
+  geometry.extent.columnwise = columnwise;
   Shape& shape = geometry.shape;
   if (shape.rank > 0) shape.sizes[shape.rank - 1] = bytes_of(quant.format, shape.width());
   return geometry;
@@ -70,6 +72,13 @@ Lines lines_of(const Tensor& tensor, const Rows& rows) {
   }
   if (rows.counts != nullptr) lines.expert_stride = lines.line_stride * shape.sizes[1];
   return lines;
+}
+
+ExpertScales read_scales(TensorReader& reader, const DLTensor* given, const char* name,
+                         const Quant& quant, const Extent& extent, Tensor& tensor) {
+  ExpertScales scales{read_scale_grid(reader, given, name, quant, extent, tensor)};
+  if (extent.columnwise) scales.padded_lines = round_up<uint32_t>(extent.lines, kTile);
+  return scales;
 }
 
 void refuse_stray_global(const Quant& quant, const DLTensor* given, const char* name) {
@@ -104,8 +113,8 @@ void read_input(QuantizeArguments& arguments, Operand operand, Input& input) {
   }
 
   Tensor scale;
-  input.scales = read_scale_grid(arguments.reader, given.scale, names.scale, input.quant,
-                                 geometry.extent, scale);
+  input.scales =
+      read_scales(arguments.reader, given.scale, names.scale, input.quant, geometry.extent, scale);
   arguments.ledger.add_input(scale);
   refuse_stray_global(input.quant, given.global_scale, names.global_scale);
   if (input.quant.has_global_scale()) {
@@ -125,9 +134,9 @@ Lines read_orientation(QuantizeArguments& arguments, const gf_output& given, con
   require_shape(data, geometry.shape, call.reference(), geometry.rule);
   Lines lines = lines_of(arguments.ledger.add_output(data), problem.rows);
   Tensor scale;
-  lines.scales = read_scale_grid(reader, columnwise ? given.columnwise_scale : given.scale,
-                                 columnwise ? names.columnwise_scale : names.scale, problem.quant,
-                                 geometry.extent, scale);
+  lines.scales = read_scales(reader, columnwise ? given.columnwise_scale : given.scale,
+                             columnwise ? names.columnwise_scale : names.scale, problem.quant,
+                             geometry.extent, scale);
   arguments.ledger.add_output(scale);
   return lines;
 }

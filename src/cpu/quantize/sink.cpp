@@ -158,7 +158,7 @@ bool Sink::opens_scale(const Place& place, int line) const {
 
 // Along a line, scales are evenly spaced at least within each four groups.
 void Sink::store_row_scales(const Held& held, const Place& place) const {
-  const ScaleGrid grid = output_.rowwise.scales;
+  const ExpertScales grid = output_.rowwise.scales;
   const int shift = quant_.group_shift;
   const int groups = groups_in(held.columns, shift);
   const bool even = grid.quad_stride == 4 * grid.group_stride;
@@ -175,7 +175,7 @@ void Sink::store_row_scales(const Held& held, const Place& place) const {
 // A band starts on a multiple of kBand lines, so across them its scales are evenly spaced.
 void Sink::store_band_scales(const Held& held, const Place& place) const {
   if (!opens_scale(place, 0)) return;
-  const ScaleGrid grid = output_.columnwise.scales;
+  const ExpertScales grid = output_.columnwise.scales;
   const int count = quant_.square() ? 1 : held.columns;
   const int64_t stride = grid.address(quant_, 0, 1, 0) - grid.data;
   for (int group = 0; group < groups_in(held.rows, quant_.group_shift); ++group) {

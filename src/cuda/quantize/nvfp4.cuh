@@ -26,7 +26,7 @@ GF_DEVICE Multipliers usual_nvfp4_scales(Quant quant, const Lines& lines, const 
                                          const Runs& runs, GlobalScale global, TensorAmax& tensor) {
   quant.group_shift = 4;
   quant.line_shift = 0;
-  const ScaleGrid& grid = lines.scales;
+  const ExpertScales& grid = lines.scales;
   const Place& first = track.first;
   std::byte* address = grid.address(quant, first.expert, first.line, first.position);
   const int64_t step =

@@ -165,6 +165,12 @@ CUTS_THAT_CANNOT_WORK = [
         ROWS,
         "scal",
     ),
+    (
+        dict(experts=Experts(offsets=(0, 5, 11))),
+        dict(recipe="mx", scale_layout="grouped_swizzled"),
+        ROWS,
+        "scales belong together",
+    ),
 ]
 
 

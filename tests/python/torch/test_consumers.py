@@ -62,6 +62,43 @@ def test_torchao_nvfp4(torch_device, layout):
         assert_same_bytes(q.data.cpu(), made.qdata)
 
 
+@pytest.mark.parametrize("offsets", [(0, 128, 256, 384), (0, 96, 96, 320), (0, 7, 140, 333)])
+def test_torchao_groups(torch_device, offsets):
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    groups = pytest.importorskip("torchao.prototype.moe_training.kernels.mxfp8.quant")
+
+    def scales_of(matrix):
+        scale, _ = mx.to_mx(matrix, torch.float8_e4m3fn, 32, mx.ScaleCalculationMode.RCEIL)
+        return scale.view(torch.uint8)
+
+    x, ends = packed_input(offsets[-1], 256, torch_device), torch.tensor(offsets, dtype=torch.int32)
+    quant = gf.Quant("mx", scale_layout="grouped_swizzled", columnwise=True)
+    q = gf.glu(x, act="silu", quant=quant, row_offsets=ends.to(torch_device))
+    y = gf.glu(x, act="silu").cpu()
+    by_row, _ = groups.torch_to_blocked_2d_M_groups(scales_of(y), ends[1:])
+    assert torch.equal(q.scale.cpu().view(torch.uint8), by_row)
+
+    starts = q.columnwise.offsets.cpu()
+    padded = y.new_zeros(q.columnwise.data.shape)
+    for start, rows in zip(starts, y.split(ends.diff().tolist()), strict=False):
+        padded[:, start : start + len(rows)] = rows.T
+    by_column, _ = groups.torch_to_blocked_2d_K_groups(scales_of(padded), starts[1:] // 32)
+    assert torch.equal(q.columnwise.scale.cpu().view(torch.uint8), by_column)
+
+
+def test_a_gemm_reads_and_writes_grouped_scales(torch_device):
+    x, w = packed_input(200, 64, torch_device), packed_input(3 * 128, 64, torch_device, 1)
+    rows = dict(row_offsets=torch.tensor([0, 7, 140, 200], dtype=torch.int32, device=torch_device))
+    results = []
+    for layout in ("compact", "grouped_swizzled"):
+        quant = gf.Quant("mx", scale_layout=layout)
+        given = gf.quantize(x, quant, **rows)
+        y = gf.gated_linear(given, w.view(3, 128, 128), act="silu", quant=quant, **rows)
+        results.append(y.dequantize())
+    assert results[0].any()
+    assert torch.equal(*results)
+
+
 MN_MAJOR = dict(recipe="block", scale_layout="mn_major")
 
 

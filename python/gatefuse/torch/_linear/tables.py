@@ -20,7 +20,6 @@ A, B, BIAS, MASK = range(4)
 _KINDS = 11
 MOST = 3 * 9
 _FIELDS = 8
-_BLOCK_RECIPE, _CODEBOOK = 3, 6  # of gf_recipe and gf_format
 
 
 def has_codebook(w: Any) -> bool:
@@ -36,8 +35,7 @@ def _of_quantized(w: Quantized, name: str) -> tuple[Any, list[float], list[Any]]
         scale = scale.unflatten(0, (w.shape[0], -1))  # each expert has a grid of its own
     if scale is None and w._global_scale is None:
         raise TypeError(f"{name} has no scale. Wrap its data and its scales in the Quantized.")
-    recipe, dtype, _, *layout_and_block = _quant.fields(w.quant)[:6]
-    return w._data, [recipe, dtype, *layout_and_block], [scale, w._global_scale, w._zero_point]
+    return w._data, _quant.fields(w.quant), [scale, w._global_scale, w._zero_point]
 
 
 def _of_codebook(w: Any, name: str) -> tuple[Any, list[float], list[Any]]:
@@ -54,7 +52,7 @@ def _of_codebook(w: Any, name: str) -> tuple[Any, list[float], list[Any]]:
         if state.state2.blocksize != 256:
             raise ValueError(f"{name} has {state.state2.blocksize} scales in a block, and not 256.")
         own += state.state2.code, state.state2.absmax, state.offset
-    return data.view(state.shape[0], -1), [_BLOCK_RECIPE, _CODEBOOK, 0, 1, state.blocksize], own
+    return data.view(state.shape[0], -1), _quant.codebook_fields(state.blocksize), own
 
 
 def split(
@@ -67,7 +65,7 @@ def split(
         w, adapter = operands[slot], adapters[slot - 1]
         own: list[Any] = [None] * 4
         scales: list[Any] = []
-        options, fields = [1.0, 0.0], [0.0] * 5
+        options, fields = [1.0, 0.0], [0.0] * 6
         if adapter is not None:
             a, b, bias, mask = checked(adapter, NAMES[slot - 1], operands[0])
             own = [*autocast.cast_like(operands[0], a, b, bias), mask]
@@ -77,11 +75,8 @@ def split(
         elif has_codebook(w):
             plain[slot], fields, scales = _of_codebook(w, name)
         own += [x.detach() if x is not None and x.requires_grad else x for x in scales]
-        numbers += (
-            sum([1 << kind for kind, x in enumerate(own) if x is not None]),
-            *options,
-            *fields,
-        )
+        present = sum([1 << kind for kind, x in enumerate(own) if x is not None])
+        numbers += present, *options, *fields[:2], *fields[3:6]  # reading needs no rounding rule
         plain += [x for x in own if x is not None]
     return plain, numbers
 
