@@ -1,5 +1,5 @@
-// cuBLAS, on PyTorch's handle. The host takes about twice as long for a GEMM that goes through
-// aten::mm, whose tensors would first have to be made.
+// cuBLAS, on PyTorch's handle. Through aten::mm, the host would also have to make three tensors and
+// dispatch the call ("host" benchmark).
 #pragma once
 
 #include "gatefuse/gatefuse.h"

@@ -34,7 +34,7 @@ int64_t features_of(DLDevice device) {
   return static_cast<int64_t>(stack[0]);
 }
 
-// Returns whether it is a GEMM of two matrices in one type, and has run.
+// Through the dispatcher. Returns whether it is a GEMM of two matrices in one type, and has run.
 bool multiply_plain(const gf_gemm& gemm) {
   if (gemm.row_offsets != nullptr || gemm.a->ndim != 2 || gemm.a->dtype.bits != gemm.d->dtype.bits)
     return false;
