@@ -86,6 +86,17 @@ def model_times_and_memory(rows: list[report.Row]) -> str:
     return "\n\n".join(parts)
 
 
+def shares_of_the_bus(rows: list[report.Row]) -> str:
+    """A line for each layer and format, and a column for each number of tokens."""
+    lines: dict[tuple[str, ...], dict[str, str]] = {}
+    for row in rows:
+        labels, ours = row["labels"], row["times"]["gatefuse"]["us"]
+        key = {name: labels[name] for name in ("layer", "weights")}
+        cell = f"{row['times'][report.READ]['us'] / ours:.0%} ({report.microseconds(ours)})"
+        lines.setdefault(tuple(key.values()), key)[labels["tokens"]] = cell
+    return report.markdown(list(lines.values()))
+
+
 # Suites too long to show whole. The others get the benchmark's own table.
 SUMMARIES: dict[str, Callable[[list[report.Row]], str]] = {
     "activations": lambda rows: ranges(rows, ["work", "dtype"], "shape", report.share_of_copy),
@@ -95,6 +106,7 @@ SUMMARIES: dict[str, Callable[[list[report.Row]], str]] = {
     ),
     "linear-activations": lambda rows: ranges(rows, ["work"], "shape", report.speedup),
     "linear-sweep": lambda rows: ranges(rows, ["tokens"], "work", report.speedup),
+    "decode-moe": shares_of_the_bus,
     "training": model_times_and_memory,
     "lora": model_times_and_memory,
     "generate": model_times,

@@ -18,7 +18,8 @@ LayerCase small_case(Form form, DLDevice device, int64_t tokens, int64_t experts
   return c;
 }
 
-// With more experts than rows, a GPU's blocks start from the rows.
+// With more experts than rows, a GPU's blocks start from the rows. It keeps those of 3 tokens
+// apart.
 TEST_P(Experts, AnIdOfNoExpertAddsNothing) {
   for (const DLDataType index_dtype : {gf::kInt32, gf::kInt64}) {
     // The low half of these is an expert's id.
@@ -28,10 +29,13 @@ TEST_P(Experts, AnIdOfNoExpertAddsNothing) {
       for (const List& ids :
            {List{2, -1, 0, 2, experts, 0}, List(6, -1), List{far, 3, below, far, 1, 50}}) {
         SCOPED_TRACE(testing::PrintToString(ids));
-        LayerCase c = small_case(Form::kRouted, device(), 3, experts);
-        c.routing = ids;
-        c.index_dtype = index_dtype;
-        DecodingLayer(c, {}).check();
+        for (const int64_t tokens : {3, 6}) {
+          LayerCase c = small_case(Form::kRouted, device(), tokens, experts);
+          c.top_k = 6 / tokens;
+          c.routing = ids;
+          c.index_dtype = index_dtype;
+          DecodingLayer(c, {}).check();
+        }
       }
     }
   }
@@ -69,30 +73,55 @@ TEST_P(Experts, OneExpertTakesAllRowsWithTheSameBitsEachTime) {
   }
 }
 
-// A GPU searches 4096 ids at a time.
+// A GPU searches 65,536 ids at a time.
 TEST_P(Experts, ALongIndexIsSearchedToItsEnd) {
-  LayerCase c = small_case(Form::kRouted, device(), 33, 3);
-  c.top_k = 128;
+  LayerCase c = small_case(Form::kRouted, device(), 65, 3);
+  c.top_k = 1024;
   c.index_dtype = gf::kInt64;
-  c.routing = List(33 * 128, (int64_t{1} << 32) + 1);
-  for (size_t i = 0; i < c.routing.size(); i += 37) c.routing[i] = i % 2;
-  c.routing[4095] = c.routing[4096] = 0;
+  c.routing = List(65 * 1024, (int64_t{1} << 32) + 1);
+  for (size_t i = 0; i < c.routing.size(); i += 997) c.routing[i] = i % 2;
+  c.routing[65535] = c.routing[65536] = 0;
   c.routing.back() = 2;
   DecodingLayer(c, {}).check();
 }
 
+// A GPU lists 1024 rows of an expert at a time.
+TEST_P(Experts, AnExpertMayHaveMoreRowsThanAList) {
+  LayerCase c = small_case(Form::kRouted, device(), 9, 2);
+  c.top_k = 128;
+  c.routing = List(9 * 128, 1);
+  for (size_t i = 0; i < c.routing.size(); i += 101) c.routing[i] = 0;
+  DecodingLayer(c, {}).check();
+}
+
+// On a GPU one block adds up a token's choices, in several slices if the rows are long.
+TEST_P(Experts, OneTokenHasAnyNumberOfChoices) {
+  for (const int64_t top_k : {1, 3, 10, 11}) {
+    for (const Scheme& scheme : {kTensorFp8, kInt4Bytes}) {
+      LayerCase c = decoding_case(Form::kRouted, device(), gf::kBF16, scheme);
+      c.tokens = {1};
+      c.top_k = top_k;
+      c.hidden_size = 32;
+      c.intermediate_size = top_k == 3 ? 1024 : 32;
+      DecodingLayer(c, scheme).check();
+    }
+  }
+}
+
 TEST_P(Experts, TheIndexMayBeASlice) {
-  DecodingLayer layer(small_case(Form::kRouted, device(), 5, 4), {});
-  GuardedTensor index(gf::kInt64, {5, 2}, device(), Strides::kPadded);
-  for (int64_t i = 0; i < index.size(); ++i) index.set(i, layer.routing.value().at(i));
-  layer.mlp.top_k_index = index.get();
-  layer.check();
+  for (const int64_t tokens : {2, 5, 70}) {
+    DecodingLayer layer(small_case(Form::kRouted, device(), tokens, 4), {});
+    GuardedTensor index(gf::kInt64, {tokens, 2}, device(), Strides::kPadded);
+    for (int64_t i = 0; i < index.size(); ++i) index.set(i, layer.routing.value().at(i));
+    layer.mlp.top_k_index = index.get();
+    layer.check();
+  }
 }
 
 // Token t has expert t % 3 alone, so the two of one expert share their multiplies.
 TEST_P(Experts, ANanReachesNoOtherTokenOrExpert) {
   for (const std::optional<Scheme>& scheme : {std::optional<Scheme>(), std::optional(kMxFp8)}) {
-    for (const int64_t tokens : {6, 12}) {
+    for (const int64_t tokens : {4, 6, 12}) {
       LayerCase c = decoding_case(Form::kRouted, device(), gf::kBF16, scheme);
       c.tokens = {tokens};
       c.top_k = 1;

@@ -118,13 +118,17 @@ bool decodes_by_itself(const LayerCase& c, const std::optional<Scheme>& scheme) 
 
 TEST_P(Choice, FewRowsForEachExpertDecode) {
   for (const std::optional<Scheme>& scheme : {std::optional<Scheme>(), std::optional(kMxFp4)}) {
-    LayerCase c = decoding_case(Form::kRouted, device(), gf::kBF16, scheme);
-    EXPECT_TRUE(decodes_by_itself(c, scheme));
-    c.tokens = {200};
-    EXPECT_FALSE(decodes_by_itself(c, scheme));
+    for (const Form form : {Form::kDense, Form::kRouted}) {
+      LayerCase c = decoding_case(form, device(), gf::kBF16, scheme);
+      EXPECT_TRUE(decodes_by_itself(c, scheme));
+      c.tokens = {600};
+      EXPECT_FALSE(decodes_by_itself(c, scheme));
+    }
   }
-  // A GPU has another kernel for dense layers of plain weights.
-  EXPECT_EQ(decodes_by_itself(decoding_case(Form::kDense, device()), {}), on_cpu());
+  // A GPU has another kernel for dense and plain gate and up alone.
+  LayerCase c = decoding_case(Form::kDense, device());
+  c.down = false;
+  EXPECT_EQ(decodes_by_itself(c, {}), on_cpu());
 }
 
 // On a GPU each of these would be a misaligned access, or a wrong result.

@@ -83,6 +83,61 @@ def test_dense_and_routed(torch_device, name, tokens):
     assert_near(gf.moe_mlp(x, first, last, index, weights), wanted, 8)
 
 
+@pytest.mark.parametrize("name", ["plain", "transposed", "block", "mxfp4", "int4", "int4-zero"])
+def test_long_rows_with_biases(torch_device, name):
+    """A GPU's ring of copies then goes round, in each shape of its kernel."""
+    make, hidden, width = Maker(torch_device), 1152, 128
+    shapes = (2 * width, hidden), (hidden, width)
+    weights = [make.normal(EXPERTS, *shape, sigma=shape[1] ** -0.5) for shape in shapes]
+    gate_up, down = (values_of(w, QUANTS[name]) if name in QUANTS else exact(w) for w in weights)
+    if name in QUANTS:
+        weights = [gf.quantize(w, QUANTS[name]) for w in weights]
+    if transposed := name == "transposed":
+        weights = [w.mT.contiguous() for w in weights]
+    bias, down_bias = make.normal(EXPERTS, 2 * width), make.normal(EXPERTS, hidden)
+    options = dict(layout="pairs", transposed=transposed, bias=bias, down_bias=down_bias)
+    for tokens in 1, 2, 7, 15, 50, 120:
+        x = make.normal(tokens, hidden)
+        shares, index = make.normal(tokens, EXPERTS).softmax(-1).topk(2)
+        pairs = exact(x) @ gate_up.mT + exact(bias)[:, None]
+        each = formula("silu", pairs[..., ::2], pairs[..., 1::2]) @ down.mT
+        chosen = (each + exact(down_bias)[:, None])[index.cpu(), torch.arange(tokens)[:, None]]
+        wanted = (exact(shares)[..., None] * chosen).sum(1)
+        assert_near(gf.moe_mlp(x, *weights, index, shares, **options), wanted, 8)
+
+
+def first_weights_times(value, q, quant, dtype):
+    """Each up is one. ReLU hides one sign, so there are two tokens."""
+    x = torch.zeros(2, 32, dtype=dtype, device=q.data.device)
+    x[:, 1] = 1
+    ups = gf.quantize(x[:1].repeat(len(q.data), 1), quant)
+    x[0, 0], x[1, 0] = value, -value
+    y = gf.gated_linear(x, q, ups, act="relu").cpu().double()
+    return y[0] - y[1]
+
+
+def test_the_tensor_cores_keep_every_mxfp4_value(torch_device):
+    """In BF16 the scales enter the weights, and the least of them make subnormals."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    for first, last, value in (0, 129, 2.0**64), (120, 253, 2.0**-64):
+        scale, code = torch.cartesian_prod(torch.arange(first, last), torch.arange(16)).T
+        codes = torch.nn.functional.pad(code[:, None], (0, 15))
+        parts = (part.to(torch_device, torch.uint8) for part in (codes, scale[:, None]))
+        q = gf.Quantized(*parts, QUANTS["mxfp4"])
+        found = first_weights_times(value, q, QUANTS["mxfp4"], torch.bfloat16)
+        wanted = torch.cat([sizes, -sizes])[code] * 2 ** (scale.double() - 127) * value
+        assert torch.equal(found, wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_fp8_code_decodes(torch_device, dtype):
+    codes = torch.nn.functional.pad(torch.arange(256)[:, None], (0, 31)).to(torch.uint8)
+    data, scale = codes.view(torch.float8_e4m3fn), torch.ones(256, 1)
+    q = gf.Quantized(data.to(torch_device), scale.to(torch_device), QUANTS["channel"])
+    found = first_weights_times(1, q, QUANTS["channel"], dtype)
+    torch.testing.assert_close(found, data[:, 0].double(), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("save", SAVES)
 def test_inference_decodes_whatever_training_would_save(save):
     make = Maker("cpu")

@@ -11,7 +11,7 @@ using Values = OnEachDevice;
 constexpr std::array kDecodedForms{Form::kDense, Form::kSorted, Form::kRouted};
 constexpr std::array kHalfTypes{gf::kBF16, gf::kF16};
 
-// A GPU has one kernel for up to 8 tokens, and another that takes 16 or 32 at a time.
+// A GPU has one kernel for up to 16 tokens, and others that take more at a time.
 constexpr std::array kFewAndMany{3, 21};
 
 template <class List>
@@ -90,15 +90,19 @@ TEST_P(Values, AnyWidthDecodes) {
   DecodingLayer(c, {}).check();
 }
 
-// Each warp then has several rounds of loads, and the last of all is cut short.
+// Each warp then has several steps, and the last of all is cut short.
 TEST_P(Values, LongRowsDecode) {
-  for (const int64_t tokens : {2, 9}) {
-    LayerCase c = decoding_case(Form::kDense, device());
+  for (const int64_t tokens : {2, 9, 20}) {
+    LayerCase c = decoding_case(tokens < 20 ? Form::kDense : Form::kSorted, device());
+    c.experts = 1;
     c.tokens = {tokens};
     c.intermediate_size = 8;
     c.down = false;
     c.hidden_size = 4096 + 256 + 32;
-    for (const Scheme& scheme : {kMxFp4, kNvFp4, kInt4Bytes}) DecodingLayer(c, scheme).check();
+    for (const Scheme& scheme : {kMxFp4, kNvFp4, kInt4Bytes, kChannelInt4})
+      DecodingLayer(c, scheme).check();
+    c.hidden_size = 2048 + 128;
+    DecodingLayer(c, kInt4Words).check();
     c.hidden_size = 2048 + 128 + 16;
     DecodingLayer(c, kBlockFp8).check();
     c.hidden_size = 1024 + 64 + 8;
@@ -111,13 +115,44 @@ TEST_P(Values, LongRowsDecode) {
 
 TEST_P(Values, AnyNumberOfTokensDecodes) {
   for (const Form form : kDecodedForms) {
-    for (const int64_t tokens : {1, 8, 9, 16, 17, 33, 70}) {
+    for (const int64_t tokens : {1, 8, 9, 16, 17, 33, 41, 49, 57, 70, 80, 90}) {
       LayerCase c = decoding_case(form, device());
       c.hidden_size = c.intermediate_size = 32;
       c.experts = 2;
       c.tokens = {tokens};
       DecodingLayer(c, kMxFp4).check();
     }
+  }
+}
+
+// A GPU's blocks then have several groups of rows, which share their tokens.
+TEST_P(Values, ManyRowsOfWeightsDecode) {
+  for (const int64_t tokens : {5, 12, 40}) {
+    for (const std::optional<Scheme>& scheme :
+         {std::optional<Scheme>(), std::optional(kBlockFp8)}) {
+      LayerCase c = decoding_case(Form::kSorted, device(), gf::kBF16, scheme);
+      c.tokens = {tokens};
+      c.experts = 1;
+      c.intermediate_size = 1040;
+      c.transposed = !scheme && tokens == 12;
+      c.down = false;
+      DecodingLayer(c, scheme).check();
+    }
+  }
+}
+
+// In BF16, a GPU takes another way through each step that has a scale above 2.
+TEST_P(Values, LargeMxScalesMixWithSmallOnes) {
+  for (const int64_t tokens : {3, 12, 21, 60}) {
+    LayerCase c = decoding_case(Form::kSorted, device(), gf::kBF16, kMxFp4);
+    c.tokens = {tokens};
+    c.experts = 1;
+    c.hidden_size = 800;
+    c.down = false;
+    DecodingLayer layer(c, kMxFp4);
+    layer.weights(kWUp).set_scale(5, 300, 129);
+    layer.weights(kWUp).set_scale(20, 790, 128);
+    layer.check();
   }
 }
 

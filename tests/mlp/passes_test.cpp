@@ -62,7 +62,7 @@ TEST_P(Passes, WhatIsSavedDoesNotChangeY) {
   for (const Form form : kForms) {
     LayerCase c = full_case(form, device(), gf::kBF16);
     c.tokens = {form == Form::kCounted ? 11
-                                       : 90};  // too many to decode, which sums in its own order
+                                       : 99};  // too many to decode, which sums in its own order
     const auto y_with = [&](gf_save save) {
       c.save = save;
       Layer layer(c);

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "core/decode/limits.hpp"
 
 namespace gatefuse {
@@ -64,19 +66,40 @@ const char* obstacle_to(const Decode& problem) {
   return nullptr;
 }
 
-// These are estimates. The kernel reads an expert once for every 32 rows, and with random routing
-// an average of 24 hardly ever needs a second pass. Quantized weights can afford several, since
-// dequantizing them moves 5 times their bytes at 8 bits, and 9 times at 4.
+// Where the two ways take the same time on an H100.
 uint32_t rows_per_expert(const Decode& problem) {
-  const Format format = problem.weights[0].format;
-  if (!is_plain(format)) return bits_per_value(format) == 4 ? 128 : 96;
-  return problem.experts != 0 ? 24 : 0;  // gf_linear_forward has its own kernel for a few tokens
+  const Weights& weights = problem.weights[0];
+  if (is_plain(weights.format)) {
+    // gf_linear_forward's own kernel is the faster one for more tokens of a dense layer. Experts
+    // stop where random routing would give many of them a second pass.
+    return problem.experts == 0 ? 4 : weights.has_dense_rows() ? 32 : 64;
+  }
+  // Dequantizing moves 5 times the weights' bytes at 8 bits and 9 times at 4, which pays for
+  // several passes. Its launches take some 60 us, in which a small layer decodes many more rows.
+  const bool nibbles = bits_per_value(weights.format) == 4;
+  if (problem.experts != 0) return nibbles ? 256 : 192;
+  const double for_launches = 6e8 / problem.depth / problem.width;
+  return static_cast<uint32_t>(
+      std::min<double>((nibbles ? 180 : 128) + for_launches, kMostDecodedRows));
 }
 
 }  // namespace
 
 DecodeLimits gpu_limits(const Decode& problem) {
   return {obstacle_to(problem), rows_per_expert(problem)};
+}
+
+// That saves a launch and the searches, some 3 us, but reads an expert again for each further row.
+// With random routing the two ways tie at twice this many bytes; real tokens agree more often.
+bool gpu_keeps_rows_apart(const Decode& down) {
+  constexpr uint32_t kMostTokens = 4;
+  constexpr uint32_t kMostChoices = 10;  // each has a warp's shared memory
+  constexpr double kMostRepeatedBytes = 4e6;
+  const Routes& routes = down.routes;
+  if (routes.tokens > kMostTokens || routes.top_k > kMostChoices) return false;
+  const double repeats = 0.5 * down.rows * (down.rows - routes.top_k) / down.experts;
+  const double bytes = bits_per_value(down.weights[0].format) / 8.0 * down.depth * down.width;
+  return repeats * bytes <= kMostRepeatedBytes;
 }
 
 }  // namespace gatefuse

@@ -6,7 +6,7 @@
 namespace gatefuse {
 
 // No back end decodes more rows than this for each expert, unless it is told to.
-inline constexpr int64_t kMostDecodedRows = 128;
+inline constexpr int64_t kMostDecodedRows = 384;
 
 struct DecodeLimits {
   const char* obstacle = nullptr;  // why the kernel cannot run, as a sentence
@@ -17,5 +17,8 @@ struct DecodeLimits {
 // Addresses count only for their alignment, and may be null. Tables are there or not, as in a call.
 DecodeLimits cpu_limits(const Decode& problem);
 DecodeLimits gpu_limits(const Decode& problem);
+
+// Whether both GEMMs of a routed layer should set Decode::apart, judged by its down GEMM.
+bool gpu_keeps_rows_apart(const Decode& down);
 
 }  // namespace gatefuse

@@ -27,6 +27,12 @@ struct Decode {
   // and the expert_ids of `routes`, for Combine.
   Routes routes;
 
+  // On a GPU, for tokens so few that they hardly share experts: each row reads its own weights, and
+  // no routes are filled in. Without an activation an output is then a token's, as Combine makes
+  // it.
+  bool apart = false;
+  ChoiceValues choice_weights;
+
   Grid inputs;         // with dense rows
   Grid outputs;        // of the inputs' type, or without an activation perhaps float32
   Weights weights[2];  // gate and up, in one format and with one group size; or only the first
@@ -41,10 +47,12 @@ struct Decode {
 
   std::byte* scratch = nullptr;  // of cpu_scratch_bytes(), on the CPU
 
-  GF_INLINE bool fills_routes() const { return index && activation != 0; }
-  GF_INLINE uint32_t input_rows() const { return fills_routes() ? routes.tokens : rows; }
+  GF_INLINE bool reads_tokens() const { return index && activation != 0; }
+  GF_INLINE bool fills_routes() const { return reads_tokens() && !apart; }
+  GF_INLINE bool combines() const { return apart && activation == 0; }
+  GF_INLINE uint32_t input_rows() const { return reads_tokens() ? routes.tokens : rows; }
   GF_INLINE uint32_t input_of(uint32_t row) const {
-    return fills_routes() ? row / routes.top_k : row;
+    return reads_tokens() ? row / routes.top_k : row;
   }
 
   // With an index. An id that is no expert's gives `experts`.

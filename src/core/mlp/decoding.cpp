@@ -49,7 +49,7 @@ Decode hidden_problem(const Layer& layer, const Array& x, const Array& hidden) {
 Decode down_problem(const Layer& layer, const Array& hidden, const Array& result) {
   Decode problem = problem_of(layer, hidden, result);
   problem.weights[0] = layer.weights(kWDown);
-  if (!layer.routed()) problem.bias[0] = grid_or_absent(layer[kDownBias]);
+  problem.bias[0] = grid_or_absent(layer[kDownBias]);
   return problem;
 }
 
@@ -90,10 +90,23 @@ DecodeLimits limits_of(const Layer& layer, DLDevice device) {
   }
   const auto limits = device.device_type == kDLCPU ? cpu_limits : gpu_limits;
   const DecodeLimits own = limits(first);
-  if (own.obstacle != nullptr || !layer[kWDown]) return own;
+  if (own.obstacle != nullptr) return own;
+  if (!layer[kWDown]) {
+    // With no down GEMM to overlap, gf_linear_forward's own kernel is the faster one.
+    const bool has_other = limits == gpu_limits && layer.experts == 0 && is_plain(gate.format);
+    return has_other ? DecodeLimits{} : own;
+  }
   const DecodeLimits down =
       limits(down_problem(layer, hidden, dense(layer.rows(), layer.outputs, down_dtype(layer))));
   return {down.obstacle, std::min(own.rows_per_expert, down.rows_per_expert)};
+}
+
+bool keeps_rows_apart(const Pass& pass, const Array& hidden) {
+  const Layer& layer = pass.layer;
+  if (!pass.routing || pass.steps.on_cpu()) return false;
+  Decode down = down_problem(layer, hidden, hidden);
+  down.width = static_cast<uint32_t>(layer.outputs);
+  return gpu_keeps_rows_apart(down);
 }
 
 void submit(Pass& pass, Decode problem) {
@@ -135,6 +148,7 @@ void decode_hidden(Pass& pass, const Array& hidden) {
   Steps& steps = pass.steps;
   const Stack::Scope scope(steps.workspace);
   Decode problem = hidden_problem(pass.layer, steps.matrix_of(pass.layer[kX], true), hidden);
+  problem.apart = keeps_rows_apart(pass, hidden);
   problem.row_scale = grid_of(steps.matrix_of(pass.layer[kRowScale]));
   submit(pass, problem);
 }
@@ -143,11 +157,17 @@ void decode_down(Pass& pass, const Array& hidden, const Array& y) {
   Steps& steps = pass.steps;
   const Layer& layer = pass.layer;
   steps.write_matrix(y, [&](const Array& matrix) {
+    if (keeps_rows_apart(pass, hidden)) {
+      Decode problem = down_problem(layer, hidden, matrix);
+      problem.apart = true;
+      problem.choice_weights = choices_of(layer[kTopKWeights]);
+      return submit(pass, problem);
+    }
     const Array result =
         pass.routing ? pass.take_rows(steps.workspace, layer.outputs, down_dtype(layer)) : matrix;
     submit(pass, down_problem(layer, hidden, result));
     if (!pass.routing) return clear_dead_rows(steps, matrix, pass.live);
-    pass.routing->combine(steps, result, matrix, layer[kTopKWeights], layer[kDownBias]);
+    pass.routing->combine(steps, result, matrix, layer[kTopKWeights], {});
   });
 }
 

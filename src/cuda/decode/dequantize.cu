@@ -55,6 +55,7 @@ class DecodedRow {
     scale = weights_.scale(expert_, row_, group);
     if constexpr (std::is_same_v<Decoder, Int4<Dtype::kF16>>)
       key = Decoder::key_of(weights_.zero_point(expert_, row_, group));
+    if constexpr (std::is_same_v<Decoder, E2M1<Dtype::kF16>>) key = Decoder::kUnscaled;
   }
 
   GF_DEVICE void decode(const uint32_t* words, float scale, uint32_t key,

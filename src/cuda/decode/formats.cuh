@@ -42,6 +42,17 @@ GF_DEVICE uint32_t byte_pair(uint32_t word, int i) {
   return ptx::permute(word, 0, 0x4140 + i * 0x0202);
 }
 
+// Weights of the tokens' own type.
+struct Plain {
+  static constexpr int kBits = 16;
+  static constexpr float kUnit = 1;
+
+  static GF_DEVICE void widen(const uint32_t* words, uint32_t /*key*/, Pairs& pairs) {
+    GF_UNROLL
+    for (int i = 0; i < 4; ++i) pairs[i] = words[i];
+  }
+};
+
 // The bits of an integer up to 255, read as a float, are that many of the least subnormal.
 template <Dtype kDtype>
 struct Integers {
@@ -83,17 +94,40 @@ struct E4M3 {
   static constexpr int kBits = 8;
   static constexpr float kUnit = 1;
 
-  static GF_DEVICE uint32_t pair(uint32_t word, int i) {
+  // `nans` has all bits set in a half that must become one.
+  static GF_DEVICE uint32_t pair(uint32_t word, int i, uint32_t nans) {
     constexpr int kShift = Math::kMantissaBits - 3;
     constexpr uint32_t kFields = (0x7F << kShift) * Math::kBoth | Math::kSigns;
     const uint32_t sign_extended = ptx::permute(word, 0, 0x9180 + i * 0x2222);
-    // Only a NaN carries into its top bit, whose copies then make a NaN of the float.
-    const uint32_t nans = ptx::permute((word & 0x7F7F7F7F) + 0x01010101, 0, 0x9988 + i * 0x2222);
     return Math::times((sign_extended << kShift & kFields) | nans, Math::power(Math::kBias - 7));
+  }
+  // Only a NaN carries into its top bit.
+  static GF_DEVICE uint32_t pair(uint32_t word, int i) {
+    return pair(word, i, ptx::permute((word & 0x7F7F7F7F) + 0x01010101, 0, 0x9988 + i * 0x2222));
   }
   static GF_DEVICE void widen(const uint32_t* words, uint32_t /*key*/, Pairs& pairs) {
     GF_UNROLL
     for (int i = 0; i < 4; ++i) pairs[i] = pair(words[i / 2], i % 2);
+  }
+};
+
+// For sums, which any NaN of a row spoils, this only makes the first of eight values a NaN.
+template <Dtype kDtype>
+struct SummedE4M3 : E4M3<kDtype> {
+  static GF_DEVICE void widen(const uint32_t* words, uint32_t /*key*/, Pairs& pairs) {
+#if __CUDA_ARCH__ >= 890
+    if constexpr (kDtype == Dtype::kF16) {
+      GF_UNROLL
+      for (int i = 0; i < 4; ++i) pairs[i] = ptx::e4m3x2_to_f16x2(words[i / 2] >> i % 2 * 16);
+    } else
+#endif
+    {
+      GF_UNROLL
+      for (int i = 0; i < 4; ++i) pairs[i] = E4M3<kDtype>::pair(words[i / 2], i % 2, 0);
+      // Only a NaN carries into its top bit, or into the next byte.
+      const auto carries = [](uint32_t word) { return (word + 0x01010101) ^ word; };
+      if (((carries(words[0]) | carries(words[1])) & 0x80808080) != 0) pairs[0] = ~0U;
+    }
   }
 };
 
@@ -129,10 +163,15 @@ struct E2M1 {
     return kDtype == Dtype::kF16 ? (codes << 12 | codes << 9) & 0x8E008E00
                                  : codes * 0x1040 & 0x81C081C0;
   }
-  static GF_DEVICE void widen(const uint32_t* words, uint32_t /*key*/, Pairs& pairs) {
+
+  // In BF16, the same multiplication can apply an E8M0 scale up to this one.
+  static constexpr uint32_t kLargestKeyed = 128;
+  static constexpr uint32_t kUnscaled = Math::power(Math::kBias - 1);
+  static GF_DEVICE uint32_t key_of(uint32_t scale) { return (scale + 126) * (0x80 * Math::kBoth); }
+
+  static GF_DEVICE void widen(const uint32_t* words, uint32_t key, Pairs& pairs) {
     GF_UNROLL
-    for (int i = 0; i < 4; ++i)
-      pairs[i] = Math::times(fields(words[0], i), Math::power(Math::kBias - 1));
+    for (int i = 0; i < 4; ++i) pairs[i] = Math::times(fields(words[0], i), key);
   }
 };
 

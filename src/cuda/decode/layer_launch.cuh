@@ -1,90 +1,80 @@
-// Chooses the decoding GEMM's instance and its grid.
+// The decoding GEMM's instances for each format.
+//
+// A narrow shape gives a warp 16 rows, and is for up to 16 tokens. A wide one gives it 32 rows,
+// which share each load of tokens. The last two numbers of a shape are its tiles of tokens, and
+// the warps on an SM that it leaves registers for.
 #pragma once
 
-#include "cuda/decode/layer_kernel.cuh"
-#include "cuda/decode/plain_rows.cuh"
-#include "cuda/decode/quantized_rows.cuh"
+#include "cuda/decode/dense_rows.cuh"
+#include "cuda/decode/layer_geometry.cuh"
 #include "cuda/decode/steps.cuh"
 #include "cuda/decode/transposed_rows.cuh"
 
 namespace gatefuse::cuda {
 
-// Whether an expert is likely to have more than one tile of tokens. Either shape takes any number.
-inline bool has_many_tokens(const Decode& problem) {
-  const uint32_t tokens = problem.index ? problem.routes.tokens : problem.rows;
-  return tokens > kTileTokens && problem.rows > problem.experts;
-}
+template <Dtype kDtype>
+class LayerShapes {
+  using Shapes = std::span<const LayerShape>;
 
-template <Dtype kDtype, class Source>
-cudaError_t launch_source(const Decode& problem, const Queue& queue) {
-  using Sums = WarpSums<kDtype, Source>;
-  constexpr uint32_t kLeastWarps = 4;
-  constexpr uint32_t kMostSlices = 8;
-  constexpr uint32_t kMostShares = 65535;
-  // With fewer than these, the GPU is part empty for much of the time.
-  constexpr uint64_t kWaves = 4;
+  template <class Source, int kTokenTiles, int kResidentWarps>
+  static constexpr LayerShape kShape =
+      LayerShape::of<kDtype, Source, kTokenTiles, kResidentWarps>();
 
-  const uint32_t share = std::max<uint32_t>(
-      round_up(ceil_div(problem.rows, kMostShares), Sums::kTokens), Sums::kTokens);
-  const uint32_t shares =
-      problem.experts != 0 ? min_of(problem.rows, problem.experts) : ceil_div(problem.rows, share);
-  const bool gated = static_cast<bool>(problem.weights[1]);
-  const uint32_t all_groups = ceil_div(problem.width, Source::Group::features(gated));
+  // With groups of any size.
+  template <class Decoder, int kNarrowWarps = 20>
+  static constexpr LayerShape kFine[2] = {
+      kShape<DenseRows<Decoder, 1, 32 / Decoder::kBits>, 2, kNarrowWarps>,
+      kShape<DenseRows<Decoder, 2, 4>, 6, 12>};
 
-  // Decoding is work, which longer slices spread over fewer beginnings and ends. 16-bit weights
-  // for one tile of tokens only wait for memory, and take as many slices as they can.
-  const bool only_waits = is_plain(problem.weights[0].format) && Source::kTokenTiles == 1;
-  const uint64_t wanted_warps = kWaves * queue.multiprocessors * Source::kResidentWarps;
-  uint32_t slices = only_waits ? kMostSlices : 1;
-  while (slices < kMostSlices && uint64_t{all_groups} * shares * slices < wanted_warps) slices *= 2;
-  // The fewest slices that need no more rounds than these.
-  const uint32_t rounds = ceil_div(problem.depth, Sums::kRound);
-  slices = ceil_div(rounds, ceil_div(rounds, slices));
+  // With groups of 128 values or more.
+  static constexpr LayerShape kCoarseE4M3[3] = {
+      kShape<DenseRows<SummedE4M3<kDtype>, 1, 4, 4>, 2, 24>,
+      kShape<DenseRows<SummedE4M3<kDtype>, 1, 8, 4>, 2, 20>,
+      kShape<DenseRows<SummedE4M3<kDtype>, 2, 4, 4>, 6, 16>};
+  static constexpr LayerShape kCoarseInt4[2] = {kShape<DenseRows<Int4<kDtype>, 1, 8, 4>, 2, 20>,
+                                                kShape<DenseRows<Int4<kDtype>, 2, 4, 4>, 6, 16>};
 
-  DecodePlan plan{problem};
-  plan.gated = gated;
-  if (!gated) plan.weights[1] = plan.weights[0];
-  if (problem.fills_routes()) plan.rows_per_input = Divisor(problem.routes.top_k);
-  if (problem.index) plan.index_width = Divisor(problem.index.sizes[0]);
-  plan.slices = Divisor(slices);
-  plan.groups = std::max(kLeastWarps / slices, 1U);
-  plan.dense_share = share;
-  const uint32_t warps = plan.groups * slices;
-  return launch(layer_decode_kernel<kDtype, Source>, plan,
-                dim3(ceil_div(all_groups, plan.groups), shares), warps * kWarpSize, queue,
-                warps * DecodeWarp<kDtype, Source>::kSharedBytes + BlockRows::bytes(problem));
-}
+  static constexpr LayerShape kPlain[2] = {kShape<DenseRows<Plain, 1, 4>, 2, 24>,
+                                           kShape<DenseRows<Plain, 2, 2>, 6, 16>};
+  static constexpr LayerShape kTransposed[2] = {kShape<TransposedRows<2, 1>, 2, 24>,
+                                                kShape<TransposedRows<2, 2>, 10, 12>};
 
-template <Dtype kDtype, bool kMany, template <Dtype> class Decoder>
-cudaError_t launch_quantized(const Decode& problem, const Queue& queue) {
-  return launch_source<kDtype, QuantizedRows<Decoder, kDtype, kMany>>(problem, queue);
-}
-
-template <Dtype kDtype, bool kMany>
-cudaError_t launch_format(const Decode& problem, const Queue& queue) {
-  const Weights& weights = problem.weights[0];
-  switch (weights.format) {
-    case Format::kE4M3: return launch_quantized<kDtype, kMany, E4M3>(problem, queue);
-    case Format::kE5M2: return launch_quantized<kDtype, kMany, E5M2>(problem, queue);
-    case Format::kInt8: return launch_quantized<kDtype, kMany, Int8>(problem, queue);
-    case Format::kInt4: return launch_quantized<kDtype, kMany, Int4>(problem, queue);
-    case Format::kE2M1:
-      return weights.scales.dtype == Dtype::kE4M3
-                 ? launch_quantized<kDtype, kMany, Nvfp4>(problem, queue)
-                 : launch_quantized<kDtype, kMany, E2M1>(problem, queue);
-    case Format::kCodebook: return cudaErrorInvalidConfiguration;  // no plan sends it here
-    case Format::kF32:
-    case Format::kF16:
-    case Format::kBF16: break;
+  // In BF16 the scales enter the weights, which leaves registers for more tokens.
+  static Shapes mxfp4() {
+    using Decoder = E2M1<kDtype>;
+    if constexpr (kDtype == Dtype::kBF16) {
+      static constexpr LayerShape kShapes[] = {kShape<DenseRows<Decoder, 1, 8>, 2, 20>,
+                                               kShape<DenseRows<Decoder, 2, 4>, 6, 16>,
+                                               kShape<DenseRows<Decoder, 2, 4>, 10, 12>};
+      return kShapes;
+    } else {
+      return kFine<Decoder>;
+    }
   }
-  return weights.has_dense_rows() ? launch_source<kDtype, PlainRows<kMany>>(problem, queue)
-                                  : launch_source<kDtype, TransposedRows<kMany>>(problem, queue);
-}
+
+ public:
+  static Shapes of(const Weights& weights) {
+    const bool coarse = !weights.scales || weights.group_shift >= 7;
+    switch (weights.format) {
+      case Format::kE4M3: return coarse ? Shapes(kCoarseE4M3) : kFine<SummedE4M3<kDtype>>;
+      case Format::kE5M2: return kFine<E5M2<kDtype>>;
+      case Format::kInt8: return kFine<Int8<kDtype>>;
+      case Format::kInt4: return coarse ? kCoarseInt4 : kFine<Int4<kDtype>, 16>;
+      case Format::kE2M1:
+        return weights.scales.dtype == Dtype::kE4M3 ? Shapes(kFine<Nvfp4<kDtype>>) : mxfp4();
+      case Format::kCodebook: return {};  // no plan sends it here
+      case Format::kF32:
+      case Format::kF16:
+      case Format::kBF16: break;
+    }
+    return weights.has_dense_rows() ? kPlain : kTransposed;
+  }
+};
 
 template <Dtype kDtype>
 cudaError_t launch_layer_decode(const Decode& problem, const Queue& queue) {
-  return has_many_tokens(problem) ? launch_format<kDtype, true>(problem, queue)
-                                  : launch_format<kDtype, false>(problem, queue);
+  const auto shapes = LayerShapes<kDtype>::of(problem.weights[0]);
+  return shapes.empty() ? cudaErrorInvalidConfiguration : LayerLaunch(problem, shapes, queue).run();
 }
 
 }  // namespace gatefuse::cuda

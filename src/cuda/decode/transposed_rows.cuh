@@ -1,71 +1,94 @@
-// 16-bit weights whose rows are the dense axis. A lane loads 8 adjacent rows at each of its 8
-// depths, and transposes that square in its registers.
+// 16-bit weights whose rows are the dense axis. A piece has 8 rows at one depth, and the load from
+// shared memory transposes it.
 #pragma once
 
 #include "cuda/decode/tile.cuh"
-#include "cuda/ptx/mma.cuh"
 
 namespace gatefuse::cuda {
 
-template <bool kMany>
+template <int kTileCount, int kChunkCount>
 class TransposedRows {
+  static constexpr uint32_t kPieces = 2 * kTileCount;  // at each depth
+  static constexpr uint32_t kDepthsAtOnce = kWarpSize / kPieces;
+
  public:
-  static constexpr int kTiles = 4;
-  static constexpr int kTokenTiles = kMany ? 4 : 1;
-  static constexpr int kSteps = 1;
-  static constexpr int kChunks = 1;
-  static constexpr int kTokensAhead = 1;
-  static constexpr int kResidentWarps = kMany ? 12 : 20;
-  static constexpr bool kScaled = false;
-  static constexpr float kUnit = 1;
-  static constexpr int kSharedBytes = 0;
+  using Decoder = Plain;
+  static constexpr int kTiles = kTileCount;
+  static constexpr int kChunks = kChunkCount;
+  static constexpr int kGroupChunks = 1;
+  static constexpr bool kWantsNeighbours = true;  // which other warps read
+  static constexpr int kChunksAtOnce = 1;
+  static constexpr uint32_t kStageBytes = kChunks * kChunk * kPieces * kPieceBytes;
   using Group = RowGroup<16 * kTiles>;
+  using Words = uint32_t[kChunksAtOnce][2][kTiles][4];
 
-  // Where gates and ups alternate, a quad has four of each. Otherwise four quads have each half.
-  GF_DEVICE TransposedRows(const Group& group, std::byte* /*shared*/) : plan_(group.plan) {
-    const int half = quad_id() / 4;
-    const Weights& weights = plan_.weights[half];
-    const uint32_t row = alternate(group)
-                             ? 2 * group.feature(0, 4 * quad_id(), 4)
-                             : weights.row_of(group.feature(half, quad_id() % 4 * 8, 8));
-    rows_ = settled(weights.codes(group.expert, row));
+  static int64_t pitch(const Weights& weights) { return kDepthsAtOnce * weights.column_stride; }
+
+  TransposedRows() = default;
+
+  // Where gates and ups alternate, a piece has four of each. Square i of a load has the depths
+  // 8t + 2i and the next, for each lane t of a quad.
+  GF_DEVICE TransposedRows(const Group& group, uint32_t first, uint32_t start)
+      : plan_(&group.plan) {
+    const uint32_t piece = own_lane() % kPieces;
+    const uint32_t depth = first + own_lane() / kPieces;
+    const Weights& weights = own_weights();
+    const uint32_t feature = alternate(*plan_) ? group.feature(0, 4 * piece)
+                                               : group.feature(piece / kTiles, piece % kTiles * 8);
+    next_ = weights.codes(0, alternate(*plan_) ? 2 * feature : weights.row_of(feature)) +
+            depth * weights.column_stride;
+    depth_left_ = static_cast<int>(ptx::settled(feature < plan_->width ? plan_->depth - depth : 0));
+    target_ = ptx::settled(start + offset(own_lane() / kPieces, piece));
+    own_ = ptx::settled(start +
+                        offset(own_lane() % 8 / 2 * 8 + own_lane() / 8 * 2 + own_lane() % 2, 0));
   }
 
-  static GF_DEVICE uint32_t place(const Group& group, int tile, int row) {
-    return alternate(group) ? row * 8 * kTiles + 4 * quad_id() + tile
-                            : 8 * quad_id() + 2 * tile + row;
+  GF_DEVICE void choose(uint32_t expert) { next_ += expert * own_weights().expert_stride; }
+
+  static GF_DEVICE uint32_t place(const DecodePlan& plan, int tile, int half) {
+    const uint32_t row = (half * kTiles + tile) * 8 + quad_id();
+    return alternate(plan) ? row % 2 * 8 * kTiles + row / 2 : row;
   }
 
-  GF_DEVICE void load_round(uint32_t first) {
-    const int64_t stride = plan_.weights[0].column_stride;
-    const uint32_t own = first + place_in_quad() * kCodes;
-    const std::byte* address = rows_ + own * stride;
+  template <class Visitor>
+  GF_DEVICE void take_step(uint32_t stage, Visitor visit) {
+    const std::byte* address = next_;
     GF_UNROLL
-    for (uint32_t* const words : words_) {
-      words[0] = words[1] = words[2] = words[3] = 0;
-      if (own < plan_.depth) ptx::load_once(address, words);
-      address += stride;
+    for (int depth = 0; depth < kChunks * kChunk; depth += kDepthsAtOnce) {
+      const uint32_t place = offset(depth, 0);
+      visit(((stage + target_) ^ place % kLineBytes) + place / kLineBytes * kLineBytes, address,
+            depth < depth_left_);
+      address += plan_->pitches[0];
     }
+    next_ += plan_->step_depth * plan_->weights[0].column_stride;
+    ptx::materialize(next_);
+    depth_left_ -= static_cast<int>(plan_->step_depth);
   }
 
-  GF_DEVICE void open_step(int /*step*/) {}
-
-  GF_DEVICE void get(int /*step*/, int /*chunk*/, int tile, WeightFragment& fragment) const {
+  GF_DEVICE void read(uint32_t stage, uint32_t chunk, Words& words) const {
     GF_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      fragment.rows[0][i] = __byte_perm(words_[2 * i][tile], words_[2 * i + 1][tile], 0x5410);
-      fragment.rows[1][i] = __byte_perm(words_[2 * i][tile], words_[2 * i + 1][tile], 0x7632);
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      ptx::load_squares<true>(((stage + own_) ^ i * kPieceBytes) + chunk * (kStageBytes / kChunks),
+                              words[0][i / kTiles][i % kTiles]);
     }
   }
 
  private:
-  static GF_DEVICE bool alternate(const Group& group) {
-    return group.plan.weights[0].row_step == 2;
+  static GF_DEVICE bool alternate(const DecodePlan& plan) { return plan.weights[0].row_step == 2; }
+
+  GF_DEVICE const Weights& own_weights() const { return plan_->weights[own_lane() / kTiles % 2]; }
+
+  // The eight depths of a square lie in different banks.
+  static GF_DEVICE uint32_t offset(uint32_t depth, uint32_t piece) {
+    const uint32_t permutation = (depth / 8 % 4 * 2 + depth % 2) * kPieces / 8;
+    return (depth * kPieces + (piece ^ permutation)) * kPieceBytes;
   }
 
-  const DecodePlan& plan_;
-  const std::byte* rows_;
-  uint32_t words_[kCodes][kTiles];
+  const DecodePlan* plan_;
+  const std::byte* next_;
+  int depth_left_;
+  uint32_t target_;
+  uint32_t own_;
 };
 
 }  // namespace gatefuse::cuda

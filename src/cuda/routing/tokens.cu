@@ -1,5 +1,6 @@
 // From tokens to their rows and back. A block has one token, so each is read or written once.
 
+#include "cuda/ptx/staging.cuh"
 #include "cuda/routing/pieces.cuh"
 #include "cuda/routing/steps.cuh"
 
@@ -53,18 +54,21 @@ GF_DEVICE void add_rows(const Combine& problem, uint32_t first, uint32_t end, ui
   const Routes& routes = problem.routes;
   uint32_t rows[kRowsInFlight];
   Fragment<Mixed, kCount> pieces[kRowsInFlight];
-  GF_UNROLL
-  for (uint32_t j = 0; j < kRowsInFlight; ++j)
-    rows[j] = first + j < end ? routes.row_of(first + j) : Routes::kNoRow;
+  // Lanes look the choices up side by side, since a few tokens wait for nothing else.
+  const uint32_t own = min_of(first + lane_id() % kRowsInFlight, end - 1);
+  const uint32_t own_row = routes.row_of(own);
+  const uint32_t own_weight = bits_of(weight_of(problem.weights, own));
   GF_UNROLL
   for (uint32_t j = 0; j < kRowsInFlight; ++j) {
+    rows[j] = __shfl_sync(kAllLanes, own_row, j);
+    if (first + j >= end || column >= problem.width) rows[j] = Routes::kNoRow;
     if (rows[j] != Routes::kNoRow)
       pieces[j].load(problem.rows.at(rows[j], column), problem.rows.dtype);
   }
   GF_UNROLL
   for (uint32_t j = 0; j < kRowsInFlight; ++j) {
+    const float weight = float_of(__shfl_sync(kAllLanes, own_weight, j));
     if (rows[j] == Routes::kNoRow) continue;
-    const float weight = weight_of(problem.weights, first + j);
     float terms[kCount];
     float bias[kCount] = {};
     if (problem.bias) load(problem.bias, routes.expert_of(first + j), column, bias);
@@ -79,13 +83,16 @@ __global__ void __launch_bounds__(kThreads)
     combine_kernel(const __grid_constant__ Combine problem) {
   const uint32_t first = blockIdx.x * problem.routes.top_k;
   const uint32_t end = first + problem.routes.top_k;
+  if (problem.weights && first < end) ptx::prefetch(problem.weights.at(first));
   take_turn();
-  for_each_piece<kCount>(problem.width, [&](uint32_t column) {
-    float sums[kCount] = {};
-    for (uint32_t choice = first; choice < end; choice += kRowsInFlight)
-      add_rows(problem, choice, end, column, sums);
-    store(problem.tokens, blockIdx.x, column, sums);
-  });
+  for_each_piece<kCount>(round_up<uint32_t>(problem.width, kWarpSize * kCount),
+                         [&](uint32_t column) {
+                           float sums[kCount] = {};
+                           for (uint32_t choice = first; choice < end; choice += kRowsInFlight)
+                             add_rows(problem, choice, end, column, sums);
+                           if (column < problem.width)
+                             store(problem.tokens, blockIdx.x, column, sums);
+                         });
 }
 
 // A warp has one choice.
