@@ -7,7 +7,20 @@ from pathlib import Path
 
 import torch
 
-from bench import adapters, cpu, decode, gemms, gpu, host, layers, models, quant, report
+from bench import (
+    adapters,
+    cpu,
+    decode,
+    experts,
+    gemms,
+    gpu,
+    host,
+    layers,
+    mma_sync,
+    models,
+    quant,
+    report,
+)
 
 CPU_SUITES = {
     "cpu": cpu.elementwise,
@@ -28,8 +41,9 @@ SUITES = {
     "decode": gemms.decoding,
     "grouped": gemms.experts,
     "fp8": gemms.fp8,
+    "mma-sync": mma_sync.forced,
     "mlp": layers.dense,
-    "moe": layers.experts,
+    "moe": experts.training,
     "decode-mlp": decode.dense,
     "decode-moe": decode.experts,
     "lora-mlp": adapters.on_gpu,

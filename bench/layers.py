@@ -1,7 +1,6 @@
-"""Whole layers, forward and backward, with the memory that they take."""
+"""Whole dense layers, forward and backward, with the memory that they take."""
 
 import functools
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 import gatefuse.torch as gf
 from bench import peers
 from bench.gemms import SHAPES, guess, normal
-from bench.report import Row, row
+from bench.report import FLOOR, Row, row
 from gatefuse._cli.timing import interleave, on_host
 
 Forward = Callable[..., Tensor]
@@ -40,13 +39,15 @@ def compare(
     others: Mapping[str, Forward],
     inputs: Sequence[Tensor],
     microseconds: float,
+    floor: Callable[[], Any] | None = None,
     **labels: Any,
 ) -> Iterator[Row]:
     """A row for each contender, against the fastest of the others."""
     contenders, dy = {**ours, **others}, torch.randn_like(inputs[0])
     wanted = _step(next(iter(others.values())), inputs, dy)
     for name, forward in contenders.items():
-        for got, each in zip(_step(forward, inputs, dy), wanted, strict=True):
+        # Not those of any biases, which transformers adds up in 16 bits.
+        for got, each in zip(_step(forward, inputs, dy)[:4], wanted[:4], strict=True):
             error = torch.dist(got, each) / each.norm()
             assert error < (0.1 if "fp8" in name else 0.02), f"{name} differs by {error:.1%}"
     del wanted, got, each
@@ -54,13 +55,14 @@ def compare(
     steps = {
         name: functools.partial(_step, forward, inputs, dy) for name, forward in contenders.items()
     }
+    steps |= {FLOOR: floor} if floor else {}
     times = interleave(
         {name: on_host(step, repeats, torch.cuda.synchronize) for name, step in steps.items()}, 5
     )
     best = min((times[name] for name in others), key=lambda time: time["us"])
     for name, forward in contenders.items():
         yield row(
-            {"gatefuse": times[name], "best peer": best},
+            {"gatefuse": times[name], "best peer": best} | ({FLOOR: times[FLOOR]} if floor else {}),
             **labels,
             layer=name,
             **_megabytes(forward, inputs, dy),
@@ -93,61 +95,4 @@ def dense() -> Iterator[Row]:
             others["Liger"] = _liger
         yield from compare(
             ours, others, [x.requires_grad_() for x in inputs], 4.5 * guess(*shape), shape=shape
-        )
-
-
-def _transformers(
-    x: Tensor, w_gate_up: Tensor, w_down: Tensor, index: Tensor, weights: Tensor
-) -> Tensor:
-    from transformers.integrations import moe
-
-    experts = types.SimpleNamespace(
-        gate_up_proj=w_gate_up,
-        down_proj=w_down,
-        num_experts=len(w_down),
-        has_gate=True,
-        has_bias=False,
-        is_transposed=False,
-        has_post_expert_norm=False,
-        _is_expert_parallel=False,
-        act_fn=F.silu,
-    )
-    experts._apply_gate = functools.partial(moe._default_apply_gate, experts)
-    return moe.grouped_mm_experts_forward(experts, x, index, weights)
-
-
-def _liger_experts(
-    x: Tensor, w_gate_up: Tensor, w_down: Tensor, index: Tensor, weights: Tensor
-) -> Tensor:
-    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
-
-    return LigerFusedMoEFunction.apply(x, w_gate_up, w_down, index.int(), weights)
-
-
-def experts() -> Iterator[Row]:
-    """The layer of Qwen3-30B-A3B: 8 of 128 experts for each token."""
-    tokens, chosen, count, depth, width = 8192, 8, 128, 2048, 768
-    others = {"transformers": _transformers} if peers.optional("transformers") else {}
-    if peers.optional("liger_kernel"):
-        others["Liger"] = _liger_experts
-    for routing, skew in (("even", 0.0), ("skewed", 1.0)) if others else ():
-        torch.cuda.empty_cache()
-        scores = torch.randn(tokens, count, device="cuda") + skew * torch.randn(
-            count, device="cuda"
-        )
-        weights, index = scores.topk(chosen)
-        inputs = [
-            normal(tokens, depth),
-            normal(count, 2 * width, depth, sigma=depth**-0.5),
-            normal(count, depth, width, sigma=width**-0.5),
-            index,
-            weights.softmax(-1).bfloat16(),
-        ]
-        inputs = [x.requires_grad_(x.is_floating_point()) for x in inputs]
-        yield from compare(
-            {"moe_mlp": gf.moe_mlp},
-            others,
-            inputs,
-            4.5 * guess(tokens * chosen, depth, width),
-            routing=routing,
         )

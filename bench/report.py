@@ -92,6 +92,7 @@ def machine() -> dict[str, str]:
         "bitsandbytes",
         "vllm",
         "unsloth",
+        "sonic-moe",
     ):
         if package in installed:
             result[package] = installed[package]

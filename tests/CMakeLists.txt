@@ -32,7 +32,7 @@ target_link_libraries(decode_test PRIVATE test_layers test_tensors)
 
 gatefuse_test(mlp_test mlp/values_test.cpp mlp/experts_test.cpp mlp/passes_test.cpp
               mlp/gradients_test.cpp mlp/matmul_test.cpp mlp/refusals_test.cpp mlp/adapters_test.cpp
-              gemm/lent_matmul_test.cpp)
+              gemm/lent_matmul_test.cpp gemm/tiles_test.cpp)
 target_link_libraries(mlp_test PRIVATE test_layers test_tensors)
 include(${PROJECT_SOURCE_DIR}/examples/cblas.cmake)
 if(TARGET CBLAS::CBLAS)

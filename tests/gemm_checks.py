@@ -11,7 +11,7 @@ import oracle
 from accuracy import assert_accurate
 from cases import BF16, F16, F32
 
-TILES = [gf.Path(True, kernel, 1) for kernel in ("64x128", "128x128", "128x192")]
+TILES = [gf.Path(True, kernel, 1) for kernel in ("64x128", "128x128", "128x192", "mma_sync")]
 SPLIT = gf.Path(True, "64x128", 3)
 DECODE = gf.Path(True, "decode", 1)
 UNFUSED = gf.Path(False)
@@ -26,7 +26,11 @@ def require(path, device):
     fused = path == "fused" or (isinstance(path, gf.Path) and path.fused)
     if fused and device == "cpu":
         pytest.skip("the CPU has no fused product")
-    if fused and path != DECODE and torch.cuda.get_device_capability() != (9, 0):
+    if (
+        fused
+        and path not in (DECODE, TILES[3], "fused")
+        and torch.cuda.get_device_capability() != (9, 0)
+    ):
         pytest.skip("the tiles need Hopper")
 
 

@@ -222,7 +222,8 @@ typedef enum gf_kernel {
   GF_KERNEL_64X128 = 2,
   GF_KERNEL_128X128 = 3,
   GF_KERNEL_128X192 = 4,
-  GF_KERNEL_128X256 = 5 /* forward, FP8 */
+  GF_KERNEL_128X256 = 5, /* forward, FP8 */
+  GF_KERNEL_MMA_SYNC = 6 /* 16-bit operands, from sm_80 on. The four before it need Hopper */
 } gf_kernel;
 
 /* Who multiplies. Without a matmul in the context, only our kernels can. */
@@ -299,8 +300,9 @@ typedef enum gf_matmul_feature {
   /* a and b are the bytes of E4M3 values with the stride 1 along k, and d is dense. Their float32
    * scales are [m, k / 128], and [k / 128, n] or [k / 128, n / 128]. Not with experts. */
   GF_MATMUL_FP8 = 8,
-  /* For a grouped GEMM that allocates its own result, as PyTorch's does. With row_offsets, d->data
-   * may then be NULL: set it to dense memory, on a multiple of 16 bytes, that outlives the call. */
+  /* For a grouped bfloat16 GEMM that never waits and allocates its own result, as PyTorch's does.
+   * With row_offsets, d->data may then be NULL: set it to dense memory, on a multiple of 16 bytes,
+   * that outlives the call. On any card but Hopper, it is preferred to our own kernel. */
   GF_MATMUL_ALLOCATES = 16
 } gf_matmul_feature;
 
@@ -454,7 +456,7 @@ typedef struct gf_mlp {
   /* Non-zero: every GEMM takes E4M3, in blocks of 1 x 128, or 128 x 128 for weights. Sizes must be
    * multiples of 128, and `save` GF_SAVE_FP8 or GF_SAVE_NOTHING. */
   int64_t fp8;
-  /* As in gf_linear_options, for the two GEMMs that can hold the activation. */
+  /* As in gf_linear_options: for the two GEMMs that hold the activation, and those of experts. */
   int64_t path;
   int32_t kernel;
   int32_t depth_slices;
@@ -464,7 +466,7 @@ typedef struct gf_mlp {
   const gf_scales* w_up_scales;
   const gf_scales* w_down_scales;
 
-  /* For a dense layer, and not with fp8 or a forced path. One adapter serves a packed w_gate. */
+  /* For a dense layer, and not with fp8. One adapter serves a packed w_gate. */
   const gf_adapter* gate_adapter;
   const gf_adapter* up_adapter;
   const gf_adapter* down_adapter;

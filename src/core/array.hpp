@@ -81,6 +81,11 @@ class Array {
   [[nodiscard]] int index(int axis) const { return axis < 0 ? rank() + axis : axis; }
   void set_dense_strides();
 
+// GCC takes the axes of an absent array, which are never read, for a fault.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
   void copy_axes(const Array& other) {
     constexpr size_t kUsual = 4;  // a copy of fixed size is a few instructions
     std::memcpy(sizes_, other.sizes_, kUsual * sizeof(int64_t));
@@ -88,6 +93,7 @@ class Array {
     for (int axis = kUsual; axis < rank(); ++axis)
       sizes_[axis] = other.sizes_[axis], strides_[axis] = other.strides_[axis];
   }
+#pragma GCC diagnostic pop
 
   struct {
     bool present = false;

@@ -1,5 +1,8 @@
 #include "core/steps.hpp"
 
+#include <cstdlib>
+#include <string_view>
+
 #include "core/quantize/call.hpp"
 #include "core/workspace.hpp"
 
@@ -9,6 +12,17 @@ Steps::Steps(const gf_context& context, DLDevice device, size_t workspace_bytes)
     : workspace(device, checked_workspace(context, workspace_bytes).data, workspace_bytes),
       context_(context),
       planning_(false) {}
+
+Card Steps::card() const {
+  static const bool forces_mma_sync = [] {
+    const char* const value = std::getenv("GATEFUSE_MMA_SYNC");
+    return value != nullptr && std::string_view(value) == "1";
+  }();
+  Card card;
+  succeed(backend_for(workspace.device.device_type).inspect(workspace.device.device_id, card));
+  card.forces_mma_sync = forces_mma_sync;
+  return card;
+}
 
 void Steps::run(const Arguments& arguments) {
   gf_context context = context_;

@@ -49,6 +49,9 @@ class Steps {
   [[nodiscard]] bool on_cpu() const { return workspace.device.device_type == kDLCPU; }
   [[nodiscard]] const gf_context& context() const { return context_; }
 
+  // Of a device that is not the CPU.
+  [[nodiscard]] Card card() const;
+
   [[nodiscard]] bool matmul_has(gf_matmul_feature feature) const {
     return (context_.matmul_features & feature) != 0;
   }
@@ -102,7 +105,8 @@ class Steps {
   }
 
   Stack workspace;
-  bool has_decoded = false;  // see Decode::chained
+  gf_linear_options wishes{sizeof(gf_linear_options)};  // the caller's path and kernel
+  bool has_decoded = false;                             // see Decode::chained
 
  private:
   const gf_context& context_;

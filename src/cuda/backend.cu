@@ -57,8 +57,11 @@ Outcome inspect(int device_id, Card& card) {
 
 cudaError_t run_gemm(const GemmProblem& problem, const Queue& queue) {
   cudaError_t status = prepare_gemm(problem, queue);
-  if (status == cudaSuccess && problem.tokens > 0)
-    status = (problem.kernel == GF_KERNEL_DECODE ? decode : multiply_tiles)(problem, queue);
+  const auto multiply = problem.kernel == GF_KERNEL_DECODE     ? decode
+                        : problem.kernel == GF_KERNEL_AUTO     ? scalar::multiply
+                        : problem.kernel == GF_KERNEL_MMA_SYNC ? sm80::multiply
+                                                               : sm90::multiply;
+  if (status == cudaSuccess && problem.tokens > 0) status = multiply(problem, queue);
   return status == cudaSuccess ? finish_gemm(problem, queue) : status;
 }
 

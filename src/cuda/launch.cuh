@@ -43,23 +43,30 @@ struct Queue {
 
 template <class Arguments>
 cudaError_t launch(void (*kernel)(Arguments), const Arguments& arguments, dim3 blocks, int threads,
-                   const Queue& queue, int shared_bytes = 0) {
+                   const Queue& queue, int shared_bytes = 0, unsigned cluster_blocks = 1) {
   if (shared_bytes > (40 << 10)) {  // the default limit is 48 KiB, static arrays included
     const cudaError_t status = cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
                                                     cudaFuncAttributeMaxDynamicSharedMemorySize,
                                                     std::max(shared_bytes, kMaxSharedBytes));
     if (status != cudaSuccess) return status;
   }
-  cudaLaunchAttribute attribute{};
-  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attribute.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (queue.dependent_launch) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {cluster_blocks, 1, 1};
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = blocks;
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = queue.stream;
-  config.attrs = &attribute;
-  config.numAttrs = queue.dependent_launch ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = count;
   return cudaLaunchKernelEx(&config, kernel, arguments);
 }
 

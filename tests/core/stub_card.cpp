@@ -58,12 +58,13 @@ void touch_token(const GemmProblem& problem, uint32_t token) {
 }
 
 void touch_expert(const GemmProblem& problem, uint32_t expert) {
-  const bool depth_major = problem.backward() && !problem.fp8();
-  const uint32_t rows = depth_major ? problem.depth : problem.width;
+  const bool depth_major = problem.weights[0].transposed;
+  const uint32_t width = problem.width << (problem.interleaved && !problem.backward() ? 1 : 0);
+  const uint32_t rows = depth_major ? problem.depth : width;
   for (const Factor& weights : problem.weights) {
     for (const uint32_t row : {0U, rows - 1}) {
       read_factor(problem, weights, expert, weights.row(row) + expert * weights.expert_stride,
-                  depth_major ? problem.width : problem.depth, row);
+                  depth_major ? width : problem.depth, row);
     }
   }
   for (const Bias& bias : problem.bias) {
@@ -82,7 +83,9 @@ Outcome multiply(const GemmProblem& problem, int device_id, const gf_context& /*
   read(experts.offsets, (experts.count + 1) * sizeof(int32_t));
   read(problem.alpha.on_device, sizeof(float));
   read(problem.beta.on_device, sizeof(float));
-  write(experts.tiles, problem.row_tiles * sizeof(TileRows));
+  // A layer's steps are of no use without those that fill their tables. The emulator runs them.
+  if (problem.kind > GemmKind::kBackward || problem.gathers()) return {};
+  write(experts.tiles, sizeof(Tile) * 2 * problem.pairs);
   write(problem.row_parts,
         sizeof(float) * ceil_div(problem.width, kGradientColumns) * problem.tokens);
   for (uint32_t token = 0; token < problem.tokens; ++token) touch_token(problem, token);

@@ -26,7 +26,7 @@ struct Barrier {
 
 struct Warp {
   Barrier barrier;
-  std::array<std::array<uint32_t, kWarpSize>, 2> values;  // by generation, so one wait is enough
+  std::array<std::array<Words, kWarpSize>, 2> values;  // by generation, so one wait is enough
 };
 
 struct Fiber {
@@ -116,12 +116,14 @@ void run_grid(dim3 blocks, dim3 threads, size_t shared_bytes, const std::functio
 
 void sync_block() { wait(block_barrier, blockDim.x); }
 
-uint32_t shuffle(uint32_t value, unsigned source_lane) {
+const std::array<Words, kWarpSize>& exchange(const Words& own) {
   Warp& warp = warps[threadIdx.x / kWarpSize];
   auto& values = warp.values[warp.barrier.generation % 2];
-  values[threadIdx.x % kWarpSize] = value;
+  values[threadIdx.x % kWarpSize] = own;
   wait(warp.barrier, kWarpSize);
-  return values[source_lane];
+  return values;
 }
+
+uint32_t shuffle(uint32_t value, unsigned source_lane) { return exchange({value})[source_lane][0]; }
 
 }  // namespace emulator

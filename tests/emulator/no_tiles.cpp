@@ -2,6 +2,6 @@
 
 #include "cuda/gemm/steps.cuh"
 
-cudaError_t gatefuse::cuda::multiply_tiles(const GemmProblem&, const Queue&) {
+cudaError_t gatefuse::cuda::sm90::multiply(const GemmProblem&, const Queue&) {
   return cudaErrorNoKernelImageForDevice;
 }

@@ -149,12 +149,12 @@ void choose_settings(Choices& choices, DescribedCall& call) {
   if (call.context->matmul != nullptr && choices.one_in(16))
     call.matmul.failing_call = choices.below(6);
   if (call.mlp != nullptr && choices.one_in(8)) {
-    call.mlp->kernel = choices.below(GF_KERNEL_128X256 + 1);
+    call.mlp->kernel = choices.below(GF_KERNEL_MMA_SYNC + 1);
     call.mlp->depth_slices = choices.among({0, 1, 2, 32});
   }
   if (call.linear == nullptr || !choices.one_in(3)) return;
   static constexpr float kFactor = 0.5f;
-  call.linear->kernel = choices.below(GF_KERNEL_128X256 + 1);
+  call.linear->kernel = choices.below(GF_KERNEL_MMA_SYNC + 1);
   call.linear->depth_slices = choices.among({0, 1, 2, 32});
   call.linear->zero_dead_rows = choices.one_in(4);
   if (choices.one_in(4)) call.linear->alpha = &kFactor;

@@ -135,7 +135,7 @@ TEST(MlpRefusals, AdaptersThatDoNotFit) {
         t.expect_refused(adapter.dropout, chance, "it must be from 0 to 1");
     }
     t.expect_refused(t.scalings[1], INFINITY, "up_adapter.scaling is inf");
-    t.expect_refused(t.mlp.path, GF_PATH_FUSED, "do not go with a forced path", GF_UNSUPPORTED);
+    t.expect_refused(t.mlp.path, GF_PATH_FUSED, "the fused path was asked for", GF_UNSUPPORTED);
   });
   Trial backward(c, true);
   backward.expect_refused(backward.scalings[1], 3, "belong to another plan");

@@ -8,12 +8,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import gatefuse.torch as gf
 from gemm_checks import (
     SAVES,
+    TILES,
     Maker,
     assert_fake_rules_hold,
     assert_near,
     exact,
     formula,
     leaves,
+    require,
     saved_bytes,
 )
 
@@ -96,6 +98,25 @@ def test_every_save_and_layout(torch_device, save, layout, dropout):
     tensors = tensors_of(make, packed=layout is not None)
     options = dict(save=save) | (dict(chunk_tokens=25) if save == "input" else {})
     check(make, tensors, run, dropout, layout, 40 if save == "fp8" else 12, **options)
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks", "save"),
+    [
+        (None, (16, 16, 16), "preact"),
+        (None, (4, 70, 7), "input"),
+        (None, (0, 8, 0), "fp8"),
+        ("halves", (5, 0, 130), "preact"),
+        ("pairs", (16, 0, 8), "preact"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("path", TILES)
+def test_as_more_depth_of_each_kernel(torch_device, path, layout, ranks, save):
+    require(path, torch_device)
+    make = Maker(torch_device)
+    tensors = tensors_of(make, (300,), ranks, packed=layout is not None)
+    check(make, tensors, run, 0.0, layout, 40 if save == "fp8" else 12, save=save, path=path)
 
 
 @pytest.mark.parametrize("ranks", [(8, 0, 0), (0, 1, 0), (0, 0, 200), (3, 0, 5)], ids=str)
@@ -293,7 +314,7 @@ A, B = torch.zeros(4, 8), torch.zeros(16, 4)
         (dict(up_adapter=gf.Adapter(A.double(), B)), ValueError, "up_adapter.a has the type"),
         (dict(up_adapter=gf.Adapter(A.to("meta"), B)), ValueError, "up_adapter.a is on meta"),
         (dict(up_adapter=(A, B)), TypeError, "up_adapter is a tuple; it must be an Adapter"),
-        (dict(up_adapter=gf.Adapter(A, B), path="fused"), ValueError, "with a forced path"),
+        (dict(up_adapter=gf.Adapter(A, B), path="fused"), ValueError, "on the CPU"),
     ],
 )
 def test_what_does_not_fit_is_named(options, error, message):

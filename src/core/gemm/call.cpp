@@ -4,6 +4,7 @@
 #include "core/activations.hpp"
 #include "core/elementwise/layout.hpp"
 #include "core/gemm/matrices.hpp"
+#include "core/gemm/planes.hpp"
 #include "core/quantize/quant_arguments.hpp"
 #include "core/side_tensors.hpp"
 
@@ -19,7 +20,8 @@ void read_settings(const GemmArguments& arguments, GemmCall& call) {
   if (arguments.linear != nullptr) call.linear = read_struct(arguments.linear, "linear");
   check_wishes(call.linear, "linear");
   GemmProblem& problem = call.problem;
-  problem.direction = arguments.direction;
+  problem.kind =
+      arguments.direction == Direction::kForward ? GemmKind::kForward : GemmKind::kBackward;
   problem.dtype = Dtype::kF32;  // until a tensor tells
   problem.gated = options.layout != GF_LAYOUT_UNGATED;
   problem.activation = options.activation.id;
@@ -141,16 +143,24 @@ void read_forward_weights(const GemmArguments& arguments, GemmCall& call, const 
   require_depth(gate.tensor, 1, x, "[width, depth]");
   require_shape(up.tensor, gate.tensor.shape, gate.tensor, "Both weights have one shape.");
   if (up.view.dtype != gate.view.dtype) call.to_all.note("w_gate and w_up differ in their type.");
+  if (up.view.transposed != gate.view.transposed)
+    call.to_all.note("one of w_gate and w_up is transposed, and the other is not.");
 
   Tensor features = gate.tensor;
   features.shape = shape_of({gate.tensor.shape.sizes[gate.tensor.shape.rank - 2]});
   layout = Layout(call.options, features, has_up);
   set_sizes(call, x, layout.output_shape().width());
+  // No load can take every other column, so the epilogue separates those.
+  const bool pairs = call.options.layout == GF_LAYOUT_PAIRS;
+  const bool interleaved = call.problem.interleaved =
+      pairs && (call.linear.preact != nullptr ? arguments.preact_as_weights : gate.view.transposed);
+  if (pairs && gate.view.transposed && !interleaved)
+    call.to_all.note("w_gate is transposed and in pairs, but preact has halves.");
   for (const int half : {kGateHalf, kUpHalf}) {
     const Factor& whole = (half == kGateHalf ? gate : up).view;
-    const Span span = span_of(call, layout, half);
-    Factor& weights = call.problem.weights[half] =
-        moved(call, whole, span.first * whole.row_stride);
+    const Span span = interleaved ? Span{0, 1} : span_of(call, layout, half);
+    Factor& weights = call.problem.weights[half] = moved(
+        call, whole, span.first * (whole.transposed ? size_of(whole.dtype) : whole.row_stride));
     weights.row_stride *= span.step;
     weights.scales.first_line = span.first;
     weights.scales.line_step = span.step;
@@ -167,7 +177,8 @@ void read_preact(GemmCall& call, const Tensor& x) {
   call.ledger.add_output(tensor);
   problem.results[kGateHalf] = result;
   if (!problem.gated || !tensor) return;
-  problem.results[kUpHalf] = moved(call, result, int64_t{problem.width} * size_of(tensor.dtype));
+  problem.results[kUpHalf] =
+      moved(call, result, problem.interleaved ? 0 : int64_t{problem.width} * size_of(tensor.dtype));
   problem.results[kUpHalf].first_column = problem.width;
   if (result.quant.has_groups() && problem.width % kScaleDepth != 0) {
     call.to_tiles.note("preact has blocks of 128 and the width is ", problem.width,
@@ -233,18 +244,21 @@ void read_gradients(const GemmArguments& arguments, GemmCall& call, const Tensor
   } else if (call.linear.source != nullptr) {
     saved[kUpHalf] = read_plane(call, call.linear.source, "source", shape, dy, kRule);
   }
+  problem.interleaved = call.options.layout == GF_LAYOUT_PAIRS;
+  if (problem.interleaved && problem.fp8())
+    call.to_all.note("gate and up are in pairs; the FP8 kernel needs each in whole rows.");
   const Tensor inputs[] = {saved[0].tensor, saved[1].tensor};
   if (!call.reader.planning()) require_apart(gradients[0].tensor, gradients[1].tensor);
   for (const int half : {kGateHalf, kUpHalf}) {
     call.ledger.add_input(inputs[half], true);
     enter_gradient(call, gradients[half], inputs);
     const int tensor = layout.packed() ? kGateHalf : half;
-    const int64_t offset = int64_t{span_of(call, layout, half).first} * size_of(problem.dtype);
+    const int64_t offset =
+        problem.interleaved ? 0
+                            : int64_t{span_of(call, layout, half).first} * size_of(problem.dtype);
     problem.saved[half] = moved(call, saved[tensor].view, offset);
     problem.results[half] = moved(call, gradients[tensor].view, offset);
   }
-  if (call.options.layout == GF_LAYOUT_PAIRS)
-    call.to_all.note("gate and up are in pairs; the kernel needs each in whole rows.");
 }
 
 void read_backward(const GemmArguments& arguments, GemmCall& call, const Tensor& dy) {
@@ -262,12 +276,12 @@ void read_backward(const GemmArguments& arguments, GemmCall& call, const Tensor&
   if (linear.source == nullptr && (problem.beta.value != 0 || problem.beta.on_device != nullptr))
     refuse("beta is given, but there is no source for it to scale. Pass one, or leave beta out.");
 
-  const auto [tensor, weights] =
-      read_factor(call, arguments.weights[0], linear.w_scales, "w", true);
+  auto [tensor, weights] = read_factor(call, arguments.weights[0], linear.w_scales, "w", true);
   const bool transposed = linear.w_scales != nullptr;
   require_depth(tensor, transposed ? 1 : 2, dy,
                 transposed ? "[width, depth] in FP8" : "[depth, width]");
   set_sizes(call, dy, tensor.shape.sizes[tensor.shape.rank - (transposed ? 2 : 1)]);
+  if (!transposed) weights.transposed = !weights.transposed;
   problem.weights[0] = problem.weights[1] = weights;
 
   Layout layout;
@@ -281,11 +295,28 @@ void read_backward(const GemmArguments& arguments, GemmCall& call, const Tensor&
   problem.results[kActivated] = y.view;
 }
 
+void read_more_depth(const GemmArguments& arguments, GemmCall& call) {
+  GemmProblem& problem = call.problem;
+  const auto read = [&](const Array& stored) {
+    const Plane plane = plane_of(stored);
+    if (!has_vector_rows(plane, stored.size(1), problem.dtype))
+      call.to_all.note("an adapter does not lie as its projection does, in rows of 16 bytes.");
+    return plane;
+  };
+  problem.more.depth = arguments.more_x.size(1);
+  problem.more.x = read(arguments.more_x);
+  for (const int half : {kGateHalf, kUpHalf}) {
+    const Array& weights = arguments.more_weights[problem.paired_columns() ? half : 0];
+    problem.more.weights[half] =
+        read(problem.weights[0].transposed ? weights.transposed() : weights);
+  }
+}
+
 }  // namespace
 
 void check_wishes(const gf_linear_options& linear, const char* name) {
   constexpr int32_t kMaxSlices = 32;
-  if (linear.kernel < GF_KERNEL_AUTO || linear.kernel > GF_KERNEL_128X256)
+  if (linear.kernel < GF_KERNEL_AUTO || linear.kernel > GF_KERNEL_MMA_SYNC)
     refuse(name, ".kernel is ", linear.kernel, "; it must be one of the GF_KERNEL_ values.");
   if (linear.depth_slices < 0 || linear.depth_slices > kMaxSlices) {
     refuse(name, ".depth_slices is ", linear.depth_slices, "; it must be from 1 to ", kMaxSlices,
@@ -300,10 +331,17 @@ void check_wishes(const gf_linear_options& linear, const char* name) {
 void read_gemm_call(const GemmArguments& arguments, GemmCall& call) {
   read_settings(arguments, call);
   GemmProblem& problem = call.problem;
-  const auto [x, factor] =
+  auto [x, factor] =
       read_factor(call, arguments.x, call.linear.x_scales, problem.backward() ? "dy" : "x", false);
   problem.x = factor;
+  if (arguments.row_tokens) {
+    problem.x.gathered = row_tokens_of(arguments.row_tokens, x.shape.rows());
+    x.shape = arguments.rows_shape();
+    if (x.shape.width() % 8 != 0 || factor.row_stride > UINT32_MAX)
+      call.to_all.note("the kernels gather only rows of whole vectors, less than 4 GiB apart.");
+  }
   (problem.backward() ? read_backward : read_forward)(arguments, call, x);
+  if (arguments.more_x && arguments.more_x.size(1) > 0) read_more_depth(arguments, call);
   problem.row_scale = read_rows(call, call.options.row_scale, "row_scale", false, x);
   for (const Factor& weights : problem.weights) check_block_rows(call, weights.scales);
   if (call.options.layout == GF_LAYOUT_BLOCKS)

@@ -4,6 +4,7 @@
 #include <array>
 #include <ostream>
 
+#include "core/array.hpp"
 #include "core/gemm/problem.hpp"
 #include "core/ledger.hpp"
 
@@ -18,9 +19,20 @@ struct GemmArguments {
   const gf_output* outputs[2] = {};  // y; or dgate and dup
   const gf_options* options = nullptr;
   const gf_linear_options* linear = nullptr;
-  // For a layer's unfused GEMM of packed weights: preact has their layout, and not halves.
-  bool preact_as_weights = false;
-  bool may_write_dead_rows = false;  // the results are a layer's own
+  // The rest are for a layer.
+  bool preact_as_weights = false;  // it has their pairs, and not halves
+  bool may_write_dead_rows = false;
+  Array row_tokens;  // see Multiplicand
+
+  // More depth, which only a fused kernel takes: [rows, depth], and [width, depth] for each half.
+  Array more_x;
+  std::array<Array, 2> more_weights;
+
+  // That of x, once its rows have been gathered.
+  [[nodiscard]] Shape rows_shape() const {
+    const Shape shape = Array(x).shape();
+    return row_tokens ? shape_of({row_tokens.size(0), shape.width()}) : shape;
+  }
 };
 
 // With these, coordinates and tiles count in 31 bits.

@@ -29,10 +29,10 @@ bool suits_decoding(const GemmProblem& problem, const Card& card) {
 }
 
 double pairs_of(const GemmProblem& problem) {
-  if (!problem.experts) return problem.schedule.pairs();
+  if (!problem.experts || problem.over_rows()) return problem.pairs;
   const double used = std::min(problem.experts.count, problem.tokens);
   const double whole_tiles = static_cast<double>(problem.tokens) / problem.tile_shape().rows;
-  return std::max(used, whole_tiles + used / 2) * problem.column_tiles() / 2;
+  return std::max(used, whole_tiles + used / 2) * problem.column_tiles.value() / 2;
 }
 
 double megabytes(double elements) { return 2e-6 * elements; }
@@ -53,25 +53,31 @@ double unfused_time(const GemmProblem& problem) {
 
 double fused_time(const GemmProblem& problem, const Card& card) {
   if (problem.kernel == GF_KERNEL_DECODE) return suits_decoding(problem, card) ? 0 : FLT_MAX;
+  // On Hopper it is only for testing what other cards run.
+  if (problem.kernel == GF_KERNEL_MMA_SYNC) return card.forces_mma_sync ? FLT_MIN : FLT_MAX / 2;
   const TileCost cost = cost_of(problem.tile_shape());
   const uint32_t slices = problem.depth_slices;
   const double load = 2 * pairs_of(problem) * slices / card.multiprocessors;
   const double later_rounds = std::max(std::ceil(load) - 1, 0.0);
+  const uint32_t depth =
+      problem.depth / (problem.over_rows() ? problem.experts.count : 1) + problem.more.depth;
   const double multiply =
-      ceil_div(problem.depth, 64 * slices) * cost.step * (0.635 + 0.365 * std::min(load, 1.0));
+      ceil_div(depth, 64 * slices) * cost.step * (0.635 + 0.365 * std::min(load, 1.0));
   const double pace = problem.backward() ? cost.backward_pace * std::min(later_rounds / 8, 1.0) : 0;
 
   const double tokens = problem.tokens;
-  const double weights = 1.0 * problem.depth * problem.width * (problem.paired_columns() ? 2 : 1);
+  const double weights = 1.0 * depth * problem.width * (problem.paired_columns() ? 2 : 1);
   const int planes = problem.backward() ? (problem.gated ? 4 : 2) : 1;
-  const double memory =
-      megabytes(weights + tokens * (problem.depth + problem.width * planes)) / 2.8;
+  const double memory = megabytes(weights + tokens * (depth + problem.width * planes)) / 2.8;
   return 2.5 + std::max(multiply + later_rounds * std::max(multiply, pace), memory) +
          (problem.backward() ? cost.backward_epilogue : cost.forward_epilogue) +
          (slices > 1 ? 2.55 + 0.32 * slices : 0);
 }
 
 bool beats_unfused(const GemmProblem& problem, const Card& card) {
+  // Nobody has measured it on the cards that it is for.
+  if (problem.kernel == GF_KERNEL_MMA_SYNC)
+    return card.forces_mma_sync || problem.experts.offsets != nullptr;
   // Unfused, these take more passes than the model counts, or wait for the device.
   if (problem.experts || !is_plain(problem.weights[0].dtype)) return true;
   // The margins cover the model's error, so that the choice is hardly ever the slower one.

@@ -5,17 +5,7 @@
 namespace gatefuse {
 namespace {
 
-// As gf_gemm describes it, but in any types and strides.
-struct Gemm {
-  Multiplicand a;
-  Multiplicand b;
-  Array bias;
-  LiveRows live;  // of the rows of a and d, or with `over_rows` of the depth
-  bool over_rows = false;
-  bool accumulate = false;
-};
-
-void call_matmul(Steps& steps, const Gemm& gemm, Array& d) {
+void call_matmul(Steps& steps, const PlainGemm& gemm, Array& d) {
   const gf_context& context = steps.context();
   if (context.matmul == nullptr) {
     fail(GF_UNSUPPORTED, "context.matmul is null, but this call has a GEMM that gatefuse's own ",
@@ -54,7 +44,7 @@ void call_matmul(Steps& steps, const Gemm& gemm, Array& d) {
 }
 
 // The type in which the matmul multiplies, for a result of the type `result`.
-Dtype operand_dtype(const Steps& steps, const Gemm& gemm, Dtype result) {
+Dtype operand_dtype(const Steps& steps, const PlainGemm& gemm, Dtype result) {
   const Dtype dtype = gemm.a.values.dtype();
   if (gemm.a.scale) return dtype;
   const bool native = result == dtype ? steps.matmul_has(GF_MATMUL_HALF)
@@ -74,7 +64,7 @@ Array for_matmul(Steps& steps, const Array& operand, Dtype dtype) {
 }
 
 // Counts make a batch of GEMMs, whose dead rows must add nothing to a sum.
-Array batch_of(Steps& steps, const Array& rows, const Gemm& gemm) {
+Array batch_of(Steps& steps, const Array& rows, const PlainGemm& gemm) {
   if (!gemm.over_rows) return gemm.live.shaped(rows);
   const Array copy = steps.workspace.take(rows.dtype(), rows.shape());
   steps.copy(rows, copy, {}, gemm.live);
@@ -83,8 +73,8 @@ Array batch_of(Steps& steps, const Array& rows, const Gemm& gemm) {
 }
 
 // Gives the operands the forms of gf_gemm.
-Gemm prepared(Steps& steps, const Gemm& gemm, Dtype dtype) {
-  Gemm ready = gemm;
+PlainGemm prepared(Steps& steps, const PlainGemm& gemm, Dtype dtype) {
+  PlainGemm ready = gemm;
   Array& a = ready.a.values;
   Array& b = ready.b.values;
   ready.live = clamped(steps, gemm.live, a.size(gemm.over_rows ? 1 : 0));
@@ -99,7 +89,7 @@ Gemm prepared(Steps& steps, const Gemm& gemm, Dtype dtype) {
   return ready;
 }
 
-void lend(Steps& steps, const Gemm& gemm, Array& d) {
+void lend(Steps& steps, const PlainGemm& gemm, Array& d) {
   const bool fp8 = static_cast<bool>(gemm.a.scale);
   const bool native_bias = gemm.bias && !gemm.live && !fp8 && steps.matmul_has(GF_MATMUL_BIAS) &&
                            gemm.bias.dtype() == d.dtype() && gemm.bias.is_dense() &&
@@ -116,7 +106,7 @@ void lend(Steps& steps, const Gemm& gemm, Array& d) {
   const bool adopts = allocates && !d.placed() && result_dtype == d.dtype();
   if (!adopts) steps.workspace.place(d);
   const Stack::Scope scope(steps.workspace);
-  Gemm ready = prepared(steps, gemm, dtype);
+  PlainGemm ready = prepared(steps, gemm, dtype);
   if (late_bias) ready.bias = {};
 
   // Where the matmul would copy its own result into d, adding the bias can do that.
@@ -133,25 +123,38 @@ void lend(Steps& steps, const Gemm& gemm, Array& d) {
   if (!direct || late_bias) steps.copy(result, d, late_bias ? gemm.bias : Array{}, live);
 }
 
-void run(Steps& steps, const Gemm& gemm, Array& d);
-
 // On the CPU the experts' rows can be read at once, so the matmul sees only plain GEMMs.
-void run_each_expert(Steps& steps, const Gemm& gemm, const Array& d) {
+void run_each_expert(Steps& steps, const PlainGemm& gemm, const Array& d) {
   const auto run_expert = [&](int64_t expert, int64_t first, int64_t count) {
     const Array& a = gemm.a.values;
     const Array& b = gemm.b.values;
     Array own = gemm.over_rows ? d.at(expert) : d.slice(0, first, count);
-    run(steps,
-        {.a = {a.slice(gemm.over_rows ? 1 : 0, first, count)},
-         .b = {gemm.over_rows ? b.slice(0, first, count) : b.at(expert)},
-         .bias = gemm.bias.rank() == 2 ? gemm.bias.at(expert) : gemm.bias,
-         .accumulate = gemm.accumulate},
-        own);
+    multiply(steps,
+             {.a = {a.slice(gemm.over_rows ? 1 : 0, first, count)},
+              .b = {gemm.over_rows ? b.slice(0, first, count) : b.at(expert)},
+              .bias = gemm.bias.rank() == 2 ? gemm.bias.at(expert) : gemm.bias,
+              .accumulate = gemm.accumulate},
+             own);
   };
   steps.for_each_expert(gemm.live, gemm.a.values.size(gemm.over_rows ? 1 : 0), run_expert);
 }
 
-void run(Steps& steps, const Gemm& gemm, Array& d) {
+bool is_own(const Steps& steps, const PlainGemm& gemm) {
+  if (gemm.a.scale) return gemm.live || !steps.matmul_has(GF_MATMUL_FP8);
+  return gemm.live.by_offsets() && owns_experts(steps, gemm.a.values.dtype());
+}
+
+}  // namespace
+
+void multiply(Steps& steps, const PlainGemm& gemm, Array& d) {
+  const bool own = d.elements() > 0 && is_own(steps, gemm);
+  if (gemm.more_a && !(own && continues_depth(gemm))) {
+    PlainGemm first = gemm;
+    first.more_a = first.more_b = {};
+    multiply(steps, first, d);
+    return multiply(steps, {gemm.more_a}, {gemm.more_b}, d, gemm.live, {}, true);
+  }
+  if (own) return steps.workspace.place(d), run_plain(steps, gemm, d);
   const bool no_depth = gemm.a.values.size(1) == 0;
   if (d.elements() > 0 && !no_depth && !(gemm.live && steps.on_cpu())) return lend(steps, gemm, d);
   steps.workspace.place(d);
@@ -161,16 +164,14 @@ void run(Steps& steps, const Gemm& gemm, Array& d) {
   if (gemm.bias) steps.copy(d, d, gemm.bias, gemm.live);
 }
 
-}  // namespace
-
 void multiply(Steps& steps, const Multiplicand& a, const Multiplicand& b, Array& d,
               const LiveRows& live, const Array& bias, bool accumulate) {
-  run(steps, {a, b, bias, live, false, accumulate}, d);
+  multiply(steps, {a, b, bias, live, false, accumulate}, d);
 }
 
 void multiply_over_rows(Steps& steps, const Multiplicand& a, const Multiplicand& b, Array& d,
                         const LiveRows& live, bool accumulate) {
-  run(steps, {a.transposed(), b, {}, live, true, accumulate}, d);
+  multiply(steps, {a.transposed(), b, {}, live, true, accumulate}, d);
 }
 
 }  // namespace gatefuse

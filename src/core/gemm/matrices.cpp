@@ -1,15 +1,12 @@
 #include "core/gemm/matrices.hpp"
 
 #include "core/abi_struct.hpp"
+#include "core/gemm/planes.hpp"
 #include "core/quantize/quant_arguments.hpp"
 #include "core/side_tensors.hpp"
 
 namespace gatefuse {
 namespace {
-
-// TMA's limits, which the other loads and stores adopt.
-constexpr int64_t kAlignment = 16;
-constexpr int64_t kMaxStride = int64_t{1} << 38;
 
 Plane plane_of(GemmCall& call, const Tensor& tensor, const DLTensor& given, bool is_weights,
                Obstacle& if_misaligned) {
@@ -20,7 +17,7 @@ Plane plane_of(GemmCall& call, const Tensor& tensor, const DLTensor& given, bool
               is_weights && shape.rank == 3 ? tensor.stride_bytes[0] : 0};
   if (tensor.elements == 0) return plane;
   if ((is_weights ? shape.sizes[last - 1] : shape.rows()) == 1)
-    plane.row_stride = round_up(row_bytes, kAlignment);
+    plane.row_stride = round_up(row_bytes, kVectorBytes);
   if (!is_weights || shape.rank == 2 || shape.sizes[0] == 1) plane.expert_stride = plane.row_stride;
 
   if (shape.width() > 1 && tensor.stride_bytes[last] != size_of(tensor.dtype)) {
@@ -33,12 +30,12 @@ Plane plane_of(GemmCall& call, const Tensor& tensor, const DLTensor& given, bool
       call.to_all.note(tensor.name, " has rows of ", row_bytes, " bytes that are ", stride,
                        " apart; the kernels need them to follow each other, within 2^38 bytes.");
     }
-    if (stride % kAlignment != 0) {
+    if (stride % kVectorBytes != 0) {
       if_misaligned.note(tensor.name, " has rows that are ", stride,
                          " bytes apart; the kernel needs a multiple of 16.");
     }
   }
-  if ((reinterpret_cast<uintptr_t>(given.data) + given.byte_offset) % kAlignment != 0)
+  if ((reinterpret_cast<uintptr_t>(given.data) + given.byte_offset) % kVectorBytes != 0)
     if_misaligned.note(tensor.name, " does not start on a multiple of 16 bytes.");
   return plane;
 }
@@ -186,8 +183,17 @@ Checked<Factor> read_factor(GemmCall& call, const DLTensor* given, const gf_scal
     fail(GF_UNSUPPORTED, name, " is FP4, which the kernels do not multiply. Dequantize it first.");
   }
   if (!quant) require_dtype(call, tensor.dtype, name);
+  Tensor stored = tensor;
+  const int last = shape.rank - 1;
+  const bool transposed = is_weights && !quant && shape.width() > 1 &&
+                          tensor.stride_bytes[last] != size_of(tensor.dtype) &&
+                          tensor.stride_bytes[last - 1] == size_of(tensor.dtype);
+  if (transposed) {
+    std::swap(stored.shape.sizes[last], stored.shape.sizes[last - 1]);
+    std::swap(stored.stride_bytes[last], stored.stride_bytes[last - 1]);
+  }
   return {tensor,
-          {plane_of(call, tensor, *given, is_weights, call.to_all), tensor.dtype,
+          {plane_of(call, stored, *given, is_weights, call.to_all), tensor.dtype, transposed,
            quant ? read_factors(call, checked, quant, tensor, is_weights) : Factors{}}};
 }
 

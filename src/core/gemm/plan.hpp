@@ -3,13 +3,18 @@
 #pragma once
 
 #include "core/gemm/call.hpp"
+#include "core/steps.hpp"
 
 namespace gatefuse {
 
 // Sets the problem's kernel and schedule. If none applies, it returns the reason, and else null.
 const char* choose_kernel(GemmCall& call, const Card& card);
 
-// Returns the bytes that the problem needs. With a null `workspace`, it only counts them.
-size_t assign_workspace(GemmProblem& problem, std::byte* workspace);
+// Some kernel takes every plain GEMM. The `wished` one gets it if it can.
+void choose_plain_kernel(GemmProblem& problem, const Card& card, gf_kernel wished,
+                         bool suits_tensor_cores);
+
+// Gives a planned problem its workspace, and runs it.
+void submit_gemm(Steps& steps, GemmProblem& problem);
 
 }  // namespace gatefuse

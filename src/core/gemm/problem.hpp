@@ -1,7 +1,4 @@
-// A validated GEMM with an activation in its epilogue, as the kernels see it.
-//
-// Forward   sums = x W^T, for the gate's weights and the up's; then y = f(gate) * v(up).
-// Backward  sums = dy W; then the activation's gradients, from the saved gate and up.
+// A validated GEMM, as the kernels see it: sums = x weights^T, and an epilogue.
 #pragma once
 
 #include "core/gemm/schedule.hpp"
@@ -9,11 +6,19 @@
 
 namespace gatefuse {
 
+enum class GemmKind : uint8_t {
+  kForward,   // with the gate's weights and the up's; then y = f(gate) * v(up)
+  kBackward,  // x is dy; then the activation's gradients, from the saved gate and up
+  kPlain,     // y = (sums + bias) * row scale
+  kOverRows   // the same for a weight's gradient: experts divide the depth, and each has its own y
+};
+
 // Dense rows. Strides are in bytes, and `data` is null if the call has no such matrix.
 struct Plane {
   std::byte* data = nullptr;
   int64_t row_stride = 0;
-  int64_t expert_stride = 0;  // of weights
+  int64_t expert_stride = 0;  // of weights and their gradients
+  int64_t column_stride = 0;  // of a plain GEMM, whose scalar main loop takes any
 
   GF_INLINE explicit operator bool() const { return data != nullptr; }
   GF_INLINE std::byte* row(uint32_t index) const { return data + index * row_stride; }
@@ -42,12 +47,32 @@ struct Factors {
   GF_INLINE bool differ_by_row() const { return line_shift == 0 && line_stride != 0; }
 };
 
+// The token of each sorted row. They come from a table that the caller has held, so each is
+// checked.
+struct RowTokens {
+  const uint32_t* list = nullptr;
+  uint32_t tokens = 0;
+
+  GF_INLINE explicit operator bool() const { return tokens != 0; }
+  GF_INLINE uint32_t clamped(uint32_t token) const { return min_of(token, tokens - 1); }
+  GF_INLINE uint32_t of(uint32_t row) const { return tokens != 0 ? clamped(list[row]) : row; }
+};
+
 struct Factor : Plane {
   Dtype dtype = Dtype::kBF16;
+  bool transposed = false;  // it is not K-major: the depth runs down its rows
   Factors scales;
+  RowTokens gathered;  // if set, it holds tokens, and the loads pick each row's
+};
+
+struct OperandPair {
+  Plane x;
+  Plane weights[2];
+  uint32_t depth = 0;
 };
 
 struct Result : Plane {
+  Dtype dtype = Dtype::kBF16;  // of a plain GEMM, which may write float32
   Quant quant;
   ScaleGrid scales;
   uint32_t first_column = 0;  // among those that `scales` covers
@@ -81,9 +106,9 @@ struct Experts {
   bool zero_dead_rows = false;
 
   // Workspace, which the first kernel fills.
-  ExpertSchedule* schedule = nullptr;
-  uint32_t* first_tiles = nullptr;  // [count + 1]
-  TileRows* tiles = nullptr;
+  TileList* list = nullptr;
+  uint32_t* first_tiles = nullptr;  // [count + 1]: the row tiles before each
+  Tile* tiles = nullptr;            // in pairs
 
   GF_INLINE explicit operator bool() const { return counts != nullptr || offsets != nullptr; }
 
@@ -104,17 +129,22 @@ inline constexpr int kActivated = 2;
 inline constexpr uint32_t kGradientColumns = 64;
 
 struct GemmProblem {
-  Direction direction = Direction::kForward;
+  GemmKind kind = GemmKind::kForward;
   bool gated = false;
-  Dtype dtype = Dtype::kBF16;  // of gate and up, and of results that are not quantized
+  // Gates and ups alternate in one matrix, which both halves of weights, saved and results name.
+  bool interleaved = false;
+  bool accumulate = false;      // a plain GEMM adds to y
+  bool stores_vectors = false;  // its y has `dtype` and aligned rows, and is only written
+  Dtype dtype = Dtype::kBF16;   // of gate and up, and of results that are not quantized
   int activation = 0;
   Params params{};
-  uint32_t tokens = 0;
+  uint32_t tokens = 0;  // the rows of a result
   uint32_t depth = 0;
   uint32_t width = 0;
 
   Factor x;           // or dy
   Factor weights[2];  // the same twice, unless the GEMM is forward and gated
+  OperandPair more;   // more depth, from matrices that lie alike: an adapter's, or the ups for dx
   Plane saved[2];     // backward: gate, and up or else the source
   Result results[3];  // gate and up, or their gradients; then y
   Bias bias[2];       // forward: read; backward: their gradients, written
@@ -124,10 +154,12 @@ struct GemmProblem {
   Scalar beta{0};
   Experts experts;
 
-  gf_kernel kernel = GF_KERNEL_AUTO;
+  gf_kernel kernel = GF_KERNEL_AUTO;  // which in a plain GEMM stands for the scalar main loop
   uint32_t depth_slices = 1;
-  Schedule schedule;       // without experts
-  uint32_t row_tiles = 0;  // with experts, the most that there can be
+  Divisor column_tiles;
+  // With experts, the most that there can be.
+  uint32_t pairs = 0;
+  uint32_t row_tiles = 0;
   uint32_t parts_per_tile = 0;
 
   // Workspace.
@@ -135,29 +167,37 @@ struct GemmProblem {
   float* bias_parts = nullptr;  // [row tiles, parts_per_tile, 2, width]
   float* row_parts = nullptr;   // [width / kGradientColumns, tokens]
 
-  GF_INLINE bool backward() const { return direction == Direction::kBackward; }
+  GF_INLINE bool backward() const { return kind == GemmKind::kBackward; }
+  GF_INLINE bool over_rows() const { return kind == GemmKind::kOverRows; }
+  GF_INLINE bool gathers() const { return x.gathered || weights[0].gathered; }
   GF_INLINE bool fp8() const { return !is_plain(x.dtype); }
 
   // Whether a tile's columns are the gates and then the ups of half as many features.
   GF_INLINE bool paired_columns() const { return gated && !backward(); }
 
-  GF_INLINE TileShape tile_shape() const { return tile_of(kernel); }
+  GF_INLINE OperandPair first_operands() const { return {x, {weights[0], weights[1]}, depth}; }
 
-  GF_INLINE uint32_t column_tiles() const {
-    return ceil_div(width, tile_shape().columns / (paired_columns() ? 2 : 1));
+  GF_INLINE TileShape tile_shape() const {
+    return tile_of(kernel == GF_KERNEL_AUTO ? GF_KERNEL_128X128 : kernel);
   }
 
-  GF_INLINE TileRows rows_of(uint32_t row_tile, uint32_t height) const {
-    if (experts) return experts.tiles[row_tile];
-    const uint32_t first = row_tile * height;
-    return {0, first, first < tokens ? min_of(tokens - first, height) : 0};
+  GF_INLINE uint32_t tile_features() const {
+    return tile_shape().columns / (paired_columns() ? 2 : 1);
   }
 };
+
+// FP8 needs registers for partial sums too, so each kind has one tile that fits.
+GF_INLINE constexpr gf_kernel fp8_kernel(GemmKind kind) {
+  return kind == GemmKind::kBackward ? GF_KERNEL_128X128 : GF_KERNEL_128X256;
+}
 
 // What the planner needs to know of a GPU.
 struct Card {
   int major = 0;
   int multiprocessors = 0;
+  bool forces_mma_sync = false;  // see GATEFUSE_MMA_SYNC
+
+  [[nodiscard]] bool has_wgmma() const { return major == 9; }
 };
 
 }  // namespace gatefuse

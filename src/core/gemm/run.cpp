@@ -4,6 +4,7 @@
 
 #include "core/abi_struct.hpp"
 #include "core/gemm/cost.hpp"
+#include "core/gemm/plain.hpp"
 #include "core/gemm/plan.hpp"
 #include "core/gemm/unfused.hpp"
 #include "core/workspace.hpp"
@@ -14,30 +15,22 @@ namespace {
 // Why our kernel will not run. If it will, this is null and the problem is planned.
 const char* obstacle_to_fusing(const Steps& steps, GemmCall& call, gf_plan* plan) {
   if (call.linear.path == GF_PATH_UNFUSED) return "the caller asked for the unfused path.";
-  const DLDevice device = call.reader.device();
-  const Backend& backend = backend_for(device.device_type);
-  if (backend.gemm == nullptr) return "the tensors are on the CPU, where gatefuse has no GEMM.";
-  Card card;
-  succeed(backend.inspect(device.device_id, card));
+  if (steps.on_cpu()) return "the tensors are on the CPU, where gatefuse has no GEMM.";
+  const Card card = steps.card();
   if (const char* const obstacle = choose_kernel(call, card)) return obstacle;
   const GemmProblem& problem = call.problem;
-  const bool faster = beats_unfused(problem, card);
+  const bool faster = beats_unfused(problem, card) &&
+                      (problem.experts.offsets == nullptr || owns_experts(steps, problem.x.dtype));
   if (!faster && !is_forced(call.linear) && steps.context().matmul != nullptr)
-    return "for this shape, the fused kernel is no faster.";
+    return problem.kernel == GF_KERNEL_MMA_SYNC ? "the fused kernel has not been measured on this "
+                                                  "card. GATEFUSE_MMA_SYNC=1 takes it."
+                                                : "for this shape, the fused kernel is no faster.";
   if (plan != nullptr) {
     plan->kernel = problem.kernel;
     plan->depth_slices = static_cast<int32_t>(problem.depth_slices);
     plan->faster = faster ? 1 : 0;
   }
   return nullptr;
-}
-
-void launch(Steps& steps, GemmProblem& problem) {
-  const Stack::Scope scope(steps.workspace);
-  const uintptr_t workspace = steps.workspace.take(assign_workspace(problem, nullptr));
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  if (!steps.planning()) assign_workspace(problem, reinterpret_cast<std::byte*>(workspace));
-  steps.submit(&Backend::gemm, problem);
 }
 
 // A forward GEMM with plain results in place of the quantized ones, which a second kernel writes.
@@ -56,7 +49,7 @@ class PlainResults {
       const int64_t width =
           int64_t{call.problem.width} * (index == 1 && call.problem.gated ? 2 : 1);
       quantized_[index] = *places[index];
-      values_[index] = steps.array(preact_dtype(given), Array(given.x).shape().with_width(width));
+      values_[index] = steps.array(preact_dtype(given), given.rows_shape().with_width(width));
       outputs_[index] = plain_output(values_[index]);
       *places[index] = &outputs_[index];
     }
@@ -114,6 +107,7 @@ void run_gemm(Steps& steps, const GemmArguments& arguments, gf_plan* plan) {
   GemmCall call{reader};
   read_gemm_call(arguments, call);
   steps.workspace.device = reader.device();
+  steps.wishes = {.kernel = call.linear.kernel, .path = call.linear.path};
   if (steps.planning()) {
     call.ledger.check_each_output();
   } else {
@@ -123,7 +117,7 @@ void run_gemm(Steps& steps, const GemmArguments& arguments, gf_plan* plan) {
   }
 
   const char* reason = obstacle_to_fusing(steps, call, plan);
-  if (reason == nullptr) return launch(steps, call.problem);
+  if (reason == nullptr) return submit_gemm(steps, call.problem);
   Obstacle to_plain;
   if (!run_kernel_then_quantizer(steps, arguments, call, plan, to_plain)) {
     if (to_plain) reason = to_plain.reason();
@@ -134,6 +128,14 @@ void run_gemm(Steps& steps, const GemmArguments& arguments, gf_plan* plan) {
     (call.problem.backward() ? unfused_backward : unfused_forward)(steps, arguments, call);
   }
   if (plan != nullptr) std::snprintf(plan->reason, sizeof(plan->reason), "%s", reason);
+}
+
+bool would_fuse(const Steps& steps, const GemmArguments& arguments) {
+  if (steps.on_cpu()) return is_forced(*arguments.linear);
+  TensorReader reader(true);
+  GemmCall call{reader};
+  read_gemm_call(arguments, call);
+  return is_forced(call.linear) || obstacle_to_fusing(steps, call, nullptr) == nullptr;
 }
 
 void run_single_gemm(const GemmArguments& arguments, const gf_context& context, gf_plan& plan) {

@@ -38,9 +38,10 @@ Dtype operand_dtype(const GemmArguments& arguments, const GemmCall& call) {
   return call.problem.fp8() ? Dtype::kF32 : Array(arguments.x).dtype();
 }
 
-Array tokens_of(Steps& steps, const GemmArguments& arguments, const GemmCall& call) {
-  return steps.matrix_of(values_of(steps, arguments.x, call.linear.x_scales,
-                                   operand_dtype(arguments, call), live_rows(call)));
+Multiplicand tokens_of(Steps& steps, const GemmArguments& arguments, const GemmCall& call) {
+  return {.values = steps.matrix_of(values_of(steps, arguments.x, call.linear.x_scales,
+                                              operand_dtype(arguments, call), live_rows(call))),
+          .row_tokens = arguments.row_tokens};
 }
 
 // Absent unless the output is there and plain.
@@ -103,7 +104,7 @@ void unfused_forward(Steps& steps, const GemmArguments& arguments, const GemmCal
     fail(GF_UNSUPPORTED, "gate and up alternate in blocks, which cannot be saved as a preact.");
 
   const Dtype dtype = preact_dtype(arguments);
-  const Shape shape = Array(arguments.x).shape();
+  const Shape shape = arguments.rows_shape();
   const int64_t width = call.problem.width;
   const Array saved = plain_data(linear.preact);
   Array preact = direct_target(arguments, call, saved, dtype);
@@ -114,13 +115,13 @@ void unfused_forward(Steps& steps, const GemmArguments& arguments, const GemmCal
   if (parts.size() > 1) steps.workspace.place(preact);
 
   const Dtype operands = operand_dtype(arguments, call);
-  const Array x = tokens_of(steps, arguments, call);
+  const Multiplicand x = tokens_of(steps, arguments, call);
   const Array weights[] = {values_of(steps, arguments.weights[0], linear.w_scales, operands),
                            values_of(steps, arguments.weights[1], linear.w_up_scales, operands)};
   const Array biases[] = {Array(options.gate_bias), Array(options.up_bias)};
   for (const Part& part : parts) {
     Array columns = part.of_preact(preact);
-    multiply(steps, {x}, {part.of_weights(weights).transposed()}, columns, live,
+    multiply(steps, x, {part.of_weights(weights).transposed()}, columns, live,
              part.of_biases(biases));
     if (!preact.placed()) preact = columns;
   }
@@ -154,13 +155,12 @@ void unfused_backward(Steps& steps, const GemmArguments& arguments, const GemmCa
   const Dtype dtype = wide ? Dtype::kF32 : operands;
 
   // y can take the place of dy w, from which it is written element by element.
-  const Shape shape = Array(arguments.x).shape();
+  const Shape shape = arguments.rows_shape();
   Array upstream = direct_target(arguments, call, plain_data(options.y), dtype);
   if (!upstream) upstream = steps.array(dtype, shape_of({shape.rows(), problem.width}));
-  const Array dy = tokens_of(steps, arguments, call);
+  const Multiplicand dy = tokens_of(steps, arguments, call);
   const Array w = values_of(steps, arguments.weights[0], linear.w_scales, operands);
-  multiply(steps, {dy}, {linear.w_scales != nullptr ? w.transposed() : w}, upstream,
-           live_rows(call));
+  multiply(steps, dy, {linear.w_scales != nullptr ? w.transposed() : w}, upstream, live_rows(call));
   if (blends) {
     const Array source = steps.matrix_of(Array(has_source ? linear.source : nullptr));
     blend(steps, upstream, {upstream, problem.alpha, {}, source, problem.beta});

@@ -1,11 +1,20 @@
 #include "core/mlp/adapter.hpp"
 
+#include "core/gemm/run.hpp"
+#include "core/routing/steps.hpp"
+
 namespace gatefuse::mlp {
 namespace {
 
 // Of b or of a bias.
 Array rows_in(const Part& part, const Array& array) {
   return array.slice(0, part.first_row, part.count, part.row_step);
+}
+
+// Each row starts on a multiple of 16 bytes, as TMA needs.
+Array take_thin(Pass& pass, int64_t rows, int64_t rank) {
+  const Shape padded = shape_of({rows, round_up<int64_t>(rank, 8)});
+  return pass.steps.workspace.take(pass.layer.adapter_dtype, padded).slice(1, 0, rank);
 }
 
 }  // namespace
@@ -35,7 +44,7 @@ Array Adapter::saved() const {
 }
 
 Array Adapter::take_reduced() const {
-  return pass_.take_rows(steps_.workspace, layer_.rank(weight_), layer_.adapter_dtype);
+  return take_thin(pass_, layer_.rows(), layer_.rank(weight_));
 }
 
 Array Adapter::operand(int slot) const {
@@ -66,12 +75,16 @@ void Adapter::apply_factor(const Array& reduced) const {
 }
 
 Array Adapter::reduce(const Array& inputs) const {
-  Array reduced = pass_.saved.reduced ? saved() : take_reduced();
+  const Array reduced = pass_.saved.reduced ? saved() : take_reduced();
+  reduce(inputs, reduced);
+  return reduced;
+}
+
+void Adapter::reduce(const Array& inputs, Array reduced) const {
   const Stack::Scope scope(steps_.workspace);
   const Array a = operand(a_);
   multiply(steps_, {masked(inputs)}, {a.transposed()}, reduced, {});
   apply_factor(reduced);
-  return reduced;
 }
 
 Array Adapter::saved_or_reduced(const Array& inputs) const {
@@ -85,6 +98,12 @@ void Adapter::expand(const Array& reduced, const Array& outputs) const {
   for_each_part([&](const Part& part) {
     Array columns = part.of_preact(outputs);
     multiply(steps_, {reduced}, {rows_in(part, b).transposed()}, columns, {}, rows_in(part, bias));
+  });
+}
+
+void Adapter::copy_b(const Array& target) const {
+  for_each_part([&](const Part& part) {
+    steps_.copy(rows_in(part, layer_[b_]), target.slice(0, part.column, part.count));
   });
 }
 
@@ -130,6 +149,40 @@ void Adapter::write_gradients(const Array& inputs, const Array& doutputs, const 
             {.values = sums, .alpha = {options_.scaling}, .source = accumulate ? dbias : Array{}});
     }
   });
+}
+
+bool project_with_adapters(Pass& pass, GemmArguments arguments) {
+  gf_options options = *arguments.options;
+  arguments.options = &options;
+  const Layer& layer = pass.layer;
+  Steps& steps = pass.steps;
+  if (!layer.adapter_joins(kWGate)) return false;
+  const Stack::Scope scope(steps.workspace);
+  const int64_t ranks = layer.rank(kWGate) + layer.rank(kWUp);
+  const Array saved = pass.saved.reduced.slice(1, 0, ranks);
+  const bool in_place = saved && saved.stride(0) % 8 == 0;
+  const Array reduced = arguments.more_x = in_place ? saved : take_thin(pass, layer.rows(), ranks);
+  // Each half has zeros for the other's rank.
+  const Array b = take_thin(pass, layer.preact_size(), ranks);
+  for (int64_t half = 0; half * layer.intermediate_size < b.size(0); ++half)
+    arguments.more_weights[half] =
+        b.slice(0, half * layer.intermediate_size, layer.intermediate_size);
+  if (layer.intermediate_size == 0 || !would_fuse(steps, arguments)) return false;
+
+  if (layer[kWUp]) clear(steps, b);
+  std::array<Array, 2> biases;
+  for (const Slot weight : {kWGate, kWUp}) {
+    if (!layer.is_adapted(weight)) continue;
+    const Adapter adapter(pass, weight);
+    const int64_t first = weight == kWUp ? layer.rank(kWGate) : 0;
+    adapter.reduce(Array(arguments.x), reduced.slice(1, first, layer.rank(weight)));
+    adapter.copy_b(b.slice(1, first, layer.rank(weight)));
+    Array& bias = biases[weight - kWGate] = adapter.total_bias();
+    (weight == kWUp ? options.up_bias : options.gate_bias) = bias.get();
+  }
+  if (saved && !in_place) steps.copy(reduced, saved);
+  run_gemm(steps, arguments);
+  return true;
 }
 
 }  // namespace gatefuse::mlp

@@ -20,15 +20,19 @@ void Checker::read_adapters() {
     if (given[weight - kWGate] == nullptr) continue;
     const char* const name = kAdapterNames[weight - kWGate];
     if (!layer_[weight]) refuse(name, " is given, but ", kNames[weight], " is not. Leave it out.");
-    if (layer_.experts > 0 || layer_.fp8 || is_forced(layer_.wishes)) {
+    if (layer_.experts > 0 || layer_.fp8) {
       fail(GF_UNSUPPORTED, name, " is given, but adapters do not go with ",
-           layer_.experts > 0 ? "experts"
-           : layer_.fp8       ? "fp8"
-                              : "a forced path or kernel",
-           ". Leave out one of the two.");
+           layer_.experts > 0 ? "experts" : "fp8", ". Leave out one of the two.");
     }
     adapters_[weight - kWGate] = read_struct(given[weight - kWGate], name);
     read_adapter(weight);
+  }
+  for (const Slot weight : kWeightSlots) {
+    if (!is_forced(layer_.wishes) || !layer_.is_adapted(weight) || layer_.adapter_joins(weight))
+      continue;
+    fail(GF_UNSUPPORTED, "the fused path was asked for, but ", kAdapterNames[weight - kWGate],
+         " cannot join its GEMM. That rules out quantized or transposed weights, a wider adapter ",
+         "in a float16 layer, and dropout before w_down. Leave the path open.");
   }
 }
 

@@ -84,9 +84,10 @@ class Backward {
     const Stack::Scope scope(steps_.workspace);
     read_rows(dy);
     if (const Array& bias = gradients_[kDownBias])
-      column_sums(steps_, dy_, bias, pass_.live, pass_.routing ? row_scale_ : Array{});
+      column_sums(steps_, dy_.values, bias, pass_.live, pass_.routing ? row_scale_ : Array{},
+                  dy_.row_tokens);
     if (layer_.is_adapted(kWDown) && (passes || gradients_[kDownA]))
-      dreduced_down_ = Adapter(pass_, kWDown).reduce_gradient(dy_);
+      dreduced_down_ = Adapter(pass_, kWDown).reduce_gradient(dy_.values);
 
     // The gradient may overwrite gate and up, so the hidden values come first, or with it.
     Array hidden;
@@ -97,7 +98,8 @@ class Backward {
     if (passes) through_activation(preact, together ? hidden : Array{}, bias_sums, row_sums);
     if (hidden && gradients_[kWDown]) down_weights(dy, {hidden});
     if (layer_.is_adapted(kWDown))
-      Adapter(pass_, kWDown).write_gradients(hidden, dy_, dreduced_down_, gradients_, accumulate_);
+      Adapter(pass_, kWDown)
+          .write_gradients(hidden, dy_.values, dreduced_down_, gradients_, accumulate_);
   }
 
   void fp8_down(const Array& dy) {
@@ -143,7 +145,7 @@ class Backward {
   void first_adapters(const Array& dx) {
     const Stack::Scope scope(steps_.workspace);
     const bool reads_x = gradients_.has({kGateA, kUpA}) || layer_.save == GF_SAVE_INPUT;
-    const Array x = reads_x ? pass_.rows_of(layer_[kX]) : Array{};
+    const Array x = reads_x ? pass_.rows_of(layer_[kX]).values : Array{};
     for (const Slot weight : {kWGate, kWUp}) {
       if (!layer_.is_adapted(weight)) continue;
       const Adapter adapter(pass_, weight);
@@ -196,8 +198,8 @@ class Backward {
     if (!layer_.fp8) {
       const bool adapted = layer_.is_adapted(kWDown);
       if (adapted) Adapter(pass_, kWDown).expand_gradient(dreduced_down_, result, false);
-      pass_.multiply_weights(dy_, kWDown, {.count = layer_.outputs}, Direction::kBackward, result,
-                             {}, adapted);
+      pass_.multiply_weights(dy_.values, kWDown, {.count = layer_.outputs}, Direction::kBackward,
+                             result, {}, adapted);
       return result;
     }
     const Multiplicand dy = pass_.operand(dy_, false);
@@ -222,21 +224,27 @@ class Backward {
     options.y = hidden ? &y : nullptr;
 
     if (layer_[kWDown] && !layer_.fp8 && !layer_.is_quantized(kWDown) &&
-        !layer_.is_adapted(kWDown)) {
+        (!layer_.is_adapted(kWDown) || layer_.adapter_joins(kWDown))) {
+      const Stack::Scope scope(steps_.workspace);
       gf_linear_options linear = layer_.wishes;
       // A kernel that only goes forward leaves the choice open.
       if (linear.kernel == GF_KERNEL_DECODE)
         linear = {.struct_size = sizeof(linear), .path = GF_PATH_FUSED};
-      return run_gemm(steps_, {.direction = Direction::kBackward,
-                               .x = dy_.get(),
-                               .weights = {layer_[kWDown].get()},
-                               .saved = {gate.get()},
-                               .outputs = {&gradient},
-                               .options = &options,
-                               .linear = &linear,
-                               .may_write_dead_rows = true});
+      GemmArguments arguments{.direction = Direction::kBackward,
+                              .x = dy_.values.get(),
+                              .weights = {layer_[kWDown].get()},
+                              .saved = {gate.get()},
+                              .outputs = {&gradient},
+                              .options = &options,
+                              .linear = &linear,
+                              .may_write_dead_rows = true,
+                              .row_tokens = dy_.row_tokens};
+      if (!layer_.is_adapted(kWDown)) return run_gemm(steps_, arguments);
+      arguments.more_x = dreduced_down_;
+      arguments.more_weights[0] = Adapter(pass_, kWDown).a().transposed();
+      if (would_fuse(steps_, arguments)) return run_gemm(steps_, arguments);
     }
-    const Array dy = live.shaped(layer_[kWDown] ? upstream(hidden) : dy_);
+    const Array dy = live.shaped(layer_[kWDown] ? upstream(hidden) : dy_.values);
     const Fp8 quantized = Fp8::saved(layer_, pass_.saved);
     const gf_scales scales = quantized.scales();
     if (layer_.fp8) options.gate_scales = &scales;
@@ -247,8 +255,12 @@ class Backward {
   }
 
   void down_weights(const Array& dy, const Multiplicand& hidden) {
-    if (weighs_dy()) pass_.routing->gather(steps_, steps_.matrix_of(dy), dy_, layer_[kTopKWeights]);
-    weight_gradient(pass_.operand(dy_, true), hidden, gradients_[kWDown]);
+    if (!weighs_dy()) return weight_gradient(pass_.operand(dy_, true), hidden, gradients_[kWDown]);
+    const Array weighted = dy_.row_tokens
+                               ? pass_.take_rows(steps_.workspace, layer_.outputs, layer_.dtype())
+                               : dy_.values;
+    pass_.routing->gather(steps_, steps_.matrix_of(dy), weighted, layer_[kTopKWeights]);
+    weight_gradient(pass_.operand({weighted}, true), hidden, gradients_[kWDown]);
   }
 
   Multiplicand dpreact(const Fp8& quantized) {
@@ -269,7 +281,7 @@ class Backward {
   const Layer& layer_;
   Gradients& gradients_;
   bool accumulate_;
-  Array dy_;
+  Multiplicand dy_;
   Array row_scale_;
   Array dpreact_;
   Array dreduced_down_;

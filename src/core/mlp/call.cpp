@@ -271,9 +271,9 @@ void Checker::check_sizes() const {
 }
 
 void Checker::choose_form() {
-  // No fused kernel reads transposed weights, and one GEMM is faster than one for each half.
-  const bool own_layout =
-      layer_.transposed && is_packed(layer_.layout) && !layer_.fp8 && !is_forced(layer_.wishes);
+  // Transposed pairs alternate along the depth of dx's GEMM, so their gradients must too.
+  const bool own_layout = layer_.transposed && layer_.layout == GF_LAYOUT_PAIRS && !layer_.fp8 &&
+                          layer_.wishes.kernel != GF_KERNEL_DECODE;
   layer_.preact_layout = own_layout ? layer_.layout : usual_preact(layer_.layout);
 
   const bool chunked = layer_.save == GF_SAVE_INPUT && layer_.experts == 0 && layer_[kWDown];

@@ -85,7 +85,7 @@ void Fp8::dequantize(Steps& steps, const Array& values, const LiveRows& live) co
 }
 
 Multiplicand Fp8::operand(Steps& steps, const Layer& layer, const LiveRows& live) const {
-  if (layer.experts == 0 && steps.matmul_has(GF_MATMUL_FP8)) {
+  if ((layer.experts == 0 && steps.matmul_has(GF_MATMUL_FP8)) || owns_fp8(steps)) {
     const bool by_group = quant.scale_layout == GF_SCALES_MN_MAJOR;
     const Multiplicand stored{data, by_group ? scale.transposed() : scale};
     return columnwise ? stored.transposed() : stored;

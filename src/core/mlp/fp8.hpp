@@ -29,7 +29,7 @@ struct Fp8 {
 
   void dequantize(Steps& steps, const Array& values, const LiveRows& live) const;
 
-  // In the shape of its values. Where the matmul takes no FP8, they are float32.
+  // In the shape of its values. Where no GEMM takes FP8, they are float32.
   [[nodiscard]] Multiplicand operand(Steps& steps, const Layer& layer, const LiveRows& live) const;
 
   Array data;

@@ -109,6 +109,14 @@ struct Layer {
   [[nodiscard]] bool has_adapters() const {
     return is_adapted(kWGate) || is_adapted(kWUp) || is_adapted(kWDown);
   }
+  // Whether the GEMM that holds the activation can take this adapter as more depth. The down one's
+  // term would have to be masked by itself.
+  [[nodiscard]] bool adapter_joins(int weight) const {
+    const bool quantized =
+        weight == kWDown ? is_quantized(kWDown) : is_quantized(kWGate) || is_quantized(kWUp);
+    return adapter_dtype == dtype() && !quantized && !transposed &&
+           !(weight == kWDown && adapters[weight - kWGate].mask);
+  }
   [[nodiscard]] int64_t rank(int weight) const {
     return is_adapted(weight) ? tensors[a_slot(weight)].size(0) : 0;
   }

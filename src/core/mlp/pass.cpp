@@ -7,15 +7,16 @@
 namespace gatefuse::mlp {
 namespace {
 
-// Of a plain output that was made from a matrix.
-Array matrix_of(const gf_output& output) {
-  return Array(output.data).as_matrix().value_or(Array{});
-}
+// Of a tensor that was made from a matrix.
+Array matrix_of(const DLTensor* tensor) { return Array(tensor).as_matrix().value_or(Array{}); }
 
 }  // namespace
 
 Pass::Pass(Steps& steps, const Layer& layer, const Saved& saved, Stack& carry)
     : steps(steps), layer(layer), saved(saved), carry(carry), live(layer.sorted) {
+  steps.wishes = layer.wishes;
+  // The GEMMs find each expert's FP8 columns by the offsets that the quantizer went by.
+  if (layer.fp8) live = clamped(steps, live, layer.rows());
   if (!layer.routed()) return;
   const Array table = saved.routing
                           ? saved.routing
@@ -23,18 +24,27 @@ Pass::Pass(Steps& steps, const Layer& layer, const Saved& saved, Stack& carry)
   live = routing.emplace(table, layer.tokens, layer.top_k, layer.experts).live();
 }
 
-Array Pass::rows_of(const Array& tokens, bool dense_rows, const Array& row_weights) {
-  if (!routing && layer.rows() == layer.tokens) return steps.matrix_of(tokens, dense_rows);
+bool Pass::gathers_in_loads() const {
+  return routing && !layer.fp8 && !layer.has_quantized_weights() &&
+         owns_experts(steps, layer.dtype());
+}
+
+Multiplicand Pass::rows_of(const Array& tokens, bool dense_rows, const Array& row_weights) {
+  if (!routing && layer.rows() == layer.tokens)
+    return {steps.matrix_of(tokens, dense_rows || layer.sorted.by_offsets())};
+  const Array row_tokens =
+      gathers_in_loads() ? steps.workspace.take(Dtype::kInt32, shape_of({layer.rows()})) : Array{};
+  if (routing) routing->list_rows(steps, row_tokens, layer[kTopKWeights], row_weights);
+  if (row_tokens) return {.values = steps.matrix_of(tokens, true), .row_tokens = row_tokens};
   const Array rows = take_rows(steps.workspace, tokens.size(-1), layer.dtype());
   if (routing) {
     const Stack::Scope scope(steps.workspace);
-    routing->gather(steps, steps.matrix_of(tokens), rows,
-                    row_weights ? layer[kTopKWeights] : Array{}, row_weights);
+    routing->gather(steps, steps.matrix_of(tokens), rows);
   } else {
     steps.copy(tokens, rows.with_rows_of(tokens.shape()));
     clear(steps, rows.slice(0, layer.tokens, layer.rows() - layer.tokens));
   }
-  return rows;
+  return {rows};
 }
 
 void Pass::multiply_weights(const Array& rows, int slot, const Part& part, Direction direction,
@@ -47,7 +57,7 @@ void Pass::multiply_weights(const Array& rows, int slot, const Part& part, Direc
 }
 
 void Pass::multiply_last(const Multiplicand& rows, Direction direction, Array& result,
-                         const Array& bias, bool accumulate) {
+                         const Array& bias, bool accumulate, const Array& row_scale) {
   const Parts parts = layer.parts();
   const bool forward = direction == Direction::kForward;
   if (layer.fp8) {
@@ -59,9 +69,22 @@ void Pass::multiply_last(const Multiplicand& rows, Direction direction, Array& r
     return multiply(steps, rows, quantized.operand(steps, layer, {}).transposed(), result, live,
                     bias);
   }
-  if (forward)
+  if (forward && layer.is_quantized(kWDown))
     return multiply_weights(rows.values, kWDown, {.count = layer.outputs}, direction, result, bias,
                             accumulate);
+  PlainGemm gemm{.bias = bias, .live = live, .accumulate = accumulate, .row_scale = row_scale};
+  if (forward) {
+    gemm.a = rows;
+    gemm.b.values = layer[kWDown].transposed();
+    return multiply(steps, gemm, result);
+  }
+  if (!layer.is_quantized(kWGate) && !layer.is_quantized(kWUp)) {
+    for (int index = 0; index < parts.size(); ++index) {
+      (index == 0 ? gemm.a.values : gemm.more_a) = parts[index].of_preact(rows.values);
+      (index == 0 ? gemm.b.values : gemm.more_b) = parts[index].of_weights(layer.tensors.weights());
+    }
+    return multiply(steps, gemm, result);
+  }
   for (const Part& part : parts) {
     multiply_weights(part.of_preact(rows.values), kWGate + part.tensor, part, direction, result, {},
                      accumulate || &part != parts.begin());
@@ -77,8 +100,15 @@ void Pass::multiply_into_tokens(const Multiplicand& rows, const Array& tokens, D
       multiply_last(rows, direction, matrix, bias, accumulate);
       return clear_dead_rows(steps, matrix, live);
     }
-    // A routing weight multiplies the sum. In float16, that could overflow before a small weight,
-    // as the hidden values could after a large one.
+    // A routing weight multiplies the FP32 sum. In float16, the rounded one could overflow before a
+    // small weight, as the hidden values could after a large one.
+    if (is_y && gathers_in_loads()) {
+      const Array weights = take_rows(steps.workspace, 1, Dtype::kF32);
+      routing->list_rows(steps, {}, layer[kTopKWeights], weights);
+      Array weighted = take_rows(steps.workspace, layer.outputs, layer.dtype());
+      multiply_last(rows, direction, weighted, bias, false, weights);
+      return routing->combine(steps, weighted, matrix);
+    }
     const bool wide = is_y && routing && layer.dtype() == Dtype::kF16;
     Array result =
         steps.array(wide ? Dtype::kF32 : layer.dtype(), shape_of({layer.rows(), matrix.size(1)}));
@@ -88,9 +118,9 @@ void Pass::multiply_into_tokens(const Multiplicand& rows, const Array& tokens, D
   });
 }
 
-Multiplicand Pass::operand(const Array& rows, bool columnwise) {
-  if (!layer.fp8) return {rows};
-  return quantize_rows(steps, layer, rows, live, columnwise).operand(steps, layer, live);
+Multiplicand Pass::operand(const Multiplicand& rows, bool columnwise) {
+  if (!layer.fp8) return rows;
+  return quantize_rows(steps, layer, rows.values, live, columnwise).operand(steps, layer, live);
 }
 
 gf_options Pass::options(gf_layout layout, const Array& shaped_row_scale) const {
@@ -101,12 +131,11 @@ gf_options Pass::options(gf_layout layout, const Array& shaped_row_scale) const 
   return result;
 }
 
-// For quantized weights and adapters, which no GEMM with an activation reads.
-void Pass::project_in_steps(const Array& x, gf_options call, const gf_output& hidden,
-                            const gf_output* preact, bool zero_dead_rows) {
-  const bool plain = preact != nullptr && preact->quant == nullptr;
+// For quantized weights, and adapters that the GEMM with the activation does not take.
+void Pass::project_in_steps(const GemmArguments& arguments, const Array& preact) {
+  const Array x = matrix_of(arguments.x);
   const Array values =
-      plain ? matrix_of(*preact) : take_rows(steps.workspace, layer.preact_size(), layer.dtype());
+      preact ? preact : take_rows(steps.workspace, layer.preact_size(), layer.dtype());
   for (const Slot weight : {kWGate, kWUp}) {
     if (!layer.is_adapted(weight)) continue;
     const Stack::Scope scope(steps.workspace);
@@ -120,26 +149,43 @@ void Pass::project_in_steps(const Array& x, gf_options call, const gf_output& hi
                      adapted ? Array{} : part.of_biases(layer.tensors.biases()), adapted);
   }
   const Array gate = live.shaped(values);
-  if (preact != nullptr && !plain) {
-    const gf_options rows = live.options();
-    steps.run({.function = Function::kQuantize, .gate = gate.get(), .y = preact, .options = &rows});
-  }
+  gf_options call = *arguments.options;
   call.layout = layer.preact_layout;
-  steps.run({.function = Function::kForward, .gate = gate.get(), .y = &hidden, .options = &call});
-  if (!zero_dead_rows) return;
-  clear_dead_rows(steps, matrix_of(hidden), live);
-  if (plain) clear_dead_rows(steps, values, live);
+  call.gate_bias = call.up_bias = nullptr;
+  const gf_output* const hidden = arguments.outputs[0];
+  steps.run({.function = Function::kForward, .gate = gate.get(), .y = hidden, .options = &call});
+  if (arguments.linear->zero_dead_rows == 0) return;
+  clear_dead_rows(steps, matrix_of(hidden->data), live);
+  if (preact) clear_dead_rows(steps, preact, live);
+}
+
+// With adapters or quantized weights, gate and up come plain. So a quantized preact takes a step of
+// its own.
+void Pass::project_with_extras(GemmArguments arguments) {
+  gf_linear_options linear = *arguments.linear;
+  const gf_output* const given = linear.preact;
+  const bool quantizes = given != nullptr && given->quant != nullptr;
+  Array preact;
+  if (given != nullptr) {
+    preact = quantizes ? take_rows(steps.workspace, layer.preact_size(), layer.dtype())
+                       : matrix_of(given->data);
+  }
+  const Array shaped = live.shaped(preact);
+  const gf_output plain = plain_output(shaped);
+  if (quantizes) linear.preact = &plain;
+  arguments.linear = &linear;
+  if (!project_with_adapters(*this, arguments)) project_in_steps(arguments, preact);
+  if (!quantizes) return;
+  const gf_options rows = live.options();
+  steps.run({.function = Function::kQuantize, .gate = shaped.get(), .y = given, .options = &rows});
 }
 
 void Pass::project(const gf_output& hidden, const gf_output* preact, bool zero_dead_rows) {
   const Stack::Scope scope(steps.workspace);
-  const Array rows = rows_of(layer[kX]);
-  const Array x = live.shaped(rows);
+  const Multiplicand rows = rows_of(layer[kX]);
+  const Array x = live.shaped(rows.values);
   const Array row_scale = live.shaped(steps.matrix_of(layer[kRowScale]));
   gf_options call = options(layer.layout, row_scale);
-  if (layer.is_quantized(kWGate) || layer.is_quantized(kWUp) || layer.is_adapted(kWGate) ||
-      layer.is_adapted(kWUp))
-    return project_in_steps(rows, call, hidden, preact, zero_dead_rows);
   call.gate_bias = layer[kGateBias].get();
   call.up_bias = layer[kUpBias].get();
   gf_linear_options linear = layer.wishes;
@@ -151,8 +197,11 @@ void Pass::project(const gf_output& hidden, const gf_output* preact, bool zero_d
                           .options = &call,
                           .linear = &linear,
                           .preact_as_weights = layer.preact_layout != usual_preact(layer.layout),
-                          .may_write_dead_rows = true};
-  if (arguments.preact_as_weights) linear.path = GF_PATH_UNFUSED;
+                          .may_write_dead_rows = true,
+                          .row_tokens = rows.row_tokens};
+  if (layer.is_quantized(kWGate) || layer.is_quantized(kWUp) || layer.is_adapted(kWGate) ||
+      layer.is_adapted(kWUp))
+    return project_with_extras(arguments);
   if (!layer.fp8) return run_gemm(steps, arguments);
 
   // Each half has blocks of its own, as the backward pass will give it.

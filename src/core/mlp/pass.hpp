@@ -1,6 +1,7 @@
 // What the two directions share: from tokens to rows and back, and the GEMMs between them.
 #pragma once
 
+#include "core/gemm/call.hpp"
 #include "core/mlp/fp8.hpp"
 #include "core/routing/steps.hpp"
 
@@ -11,8 +12,9 @@ class Pass {
   // `carry` is what one stage leaves for the next. Each stage takes the same pieces of it.
   Pass(Steps& steps, const Layer& layer, const Saved& saved, Stack& carry);
 
-  // For x and dy. Any `row_weights` gets the routing weight of each row.
-  Array rows_of(const Array& tokens, bool dense_rows = false, const Array& row_weights = {});
+  // For x and dy. Routed tokens are left where they are if the GEMMs gather them as they load. Any
+  // `row_weights` gets the routing weight of each row.
+  Multiplicand rows_of(const Array& tokens, bool dense_rows = false, const Array& row_weights = {});
 
   // Forward, d = rows weights^T + bias; backward, d = rows weights. The weights may be quantized.
   void multiply_weights(const Array& rows, int slot, const Part& part, Direction direction,
@@ -24,7 +26,7 @@ class Pass {
                             bool accumulate = false);
 
   // Quantized, in an FP8 layer. A weight's gradient sums over the rows, and takes the columns.
-  Multiplicand operand(const Array& rows, bool columnwise);
+  Multiplicand operand(const Multiplicand& rows, bool columnwise);
 
   // Those of a call of the activation, on these rows and with this layout.
   [[nodiscard]] gf_options options(gf_layout layout, const Array& shaped_row_scale = {}) const;
@@ -65,10 +67,11 @@ class Pass {
   LiveRows live;
 
  private:
+  [[nodiscard]] bool gathers_in_loads() const;
   void multiply_last(const Multiplicand& rows, Direction direction, Array& result,
-                     const Array& bias, bool accumulate = false);
-  void project_in_steps(const Array& x, gf_options call, const gf_output& hidden,
-                        const gf_output* preact, bool zero_dead_rows);
+                     const Array& bias, bool accumulate = false, const Array& row_scale = {});
+  void project_in_steps(const GemmArguments& arguments, const Array& preact);
+  void project_with_extras(GemmArguments arguments);
 };
 
 }  // namespace gatefuse::mlp

@@ -1,5 +1,6 @@
 #include "core/mlp/plan.hpp"
 
+#include "core/gemm/plain.hpp"
 #include "core/routing/steps.hpp"
 
 namespace gatefuse::mlp {
@@ -56,18 +57,17 @@ void describe_buffers(const Layer& layer, const Saved& saved, gf_mlp_plan& plan)
   plan.signature = signature_of(layer);
 }
 
-bool matmul_allocates_gradients(const Layer& layer, const Gradients& wanted, DLDevice device,
-                                int64_t features) {
-  const bool grouped =
-      device.device_type != kDLCPU && (layer.routed() || layer.sorted.by_offsets());
-  const bool native = layer.dtype() == Dtype::kF32 || (features & GF_MATMUL_HALF) != 0;
+bool matmul_allocates_gradients(const Steps& steps, const Layer& layer, const Gradients& wanted) {
+  const bool grouped = !steps.on_cpu() && (layer.routed() || layer.sorted.by_offsets()) &&
+                       !owns_experts(steps, layer.dtype());
+  const bool native = layer.dtype() == Dtype::kF32 || steps.matmul_has(GF_MATMUL_HALF);
   const bool whole = layer.layout == GF_LAYOUT_SPLIT || layer.parts().size() == 1;
   const bool alike = std::ranges::all_of(kWeightSlots, [&](Slot slot) {
     const Array stored = layer.transposed ? wanted[slot].transposed() : wanted[slot];
     return !stored ||
            (stored.dtype() == layer.dtype() && stored.elements() > 0 && stored.is_dense());
   });
-  return (features & GF_MATMUL_ALLOCATES) != 0 && grouped && native && whole && alike &&
+  return steps.matmul_has(GF_MATMUL_ALLOCATES) && grouped && native && whole && alike &&
          !layer.fp8 && layer.rows() > 0;
 }
 

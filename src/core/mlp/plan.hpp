@@ -12,7 +12,6 @@ Saved planned_saved(const Layer& layer, DLDevice device);
 void describe_buffers(const Layer& layer, const Saved& saved, gf_mlp_plan& plan);
 
 // Whether the matmul can make each weight's gradient whole, in memory of its own.
-bool matmul_allocates_gradients(const Layer& layer, const Gradients& wanted, DLDevice device,
-                                int64_t features);
+bool matmul_allocates_gradients(const Steps& steps, const Layer& layer, const Gradients& wanted);
 
 }  // namespace gatefuse::mlp

@@ -138,8 +138,9 @@ void run_mlp_backward(const gf_mlp* given, const DLTensor* given_dy, const gf_ml
   const auto slots = slots_of(wanted);
   Gradients gradients = checker.read_gradients(wanted);
   const Stages stages(layer, gradients);
-  const bool allocates =
-      matmul_allocates_gradients(layer, gradients, checker.device(), context.matmul_features);
+  Steps steps(context, checker.device());
+  steps.wishes = layer.wishes;
+  const bool allocates = matmul_allocates_gradients(steps, layer, gradients);
   plan.mlp.matmul_allocates = allocates ? 1 : 0;
   for (int slot = 0; slot < kSlotCount; ++slot) {
     if (!gradients[slot]) continue;

@@ -77,14 +77,21 @@ struct Sort {
   }
 };
 
-// Copies each token to its rows.
+// Notes each row's token, or its weight, or both.
+struct ListRows {
+  Routes routes;
+  ChoiceValues weights;
+  uint32_t* row_tokens;
+  float* row_weights;
+};
+
+// Copies each token to its rows, times any weights.
 struct Gather {
   Routes routes;
   uint32_t width;
   Grid tokens;
   Grid rows;
   ChoiceValues weights;
-  float* row_weights;  // if set, gets each row's weight. Otherwise any weights multiply the rows
 };
 
 // A token becomes the sum over its choices of weight * (row + the expert's bias).
@@ -115,6 +122,7 @@ struct ColumnSums {
   uint32_t slices;
   const int32_t* offsets;  // without them, the groups are equal
   const float* row_weights;
+  RowTokens gathered;
   Grid source;
   Grid sums;
 
@@ -173,7 +181,7 @@ struct Blend {
   Grid target;
 };
 
-using RoutingProblem = std::variant<Sort, Gather, Combine, WeightGradients, ColumnSums,
+using RoutingProblem = std::variant<Sort, ListRows, Gather, Combine, WeightGradients, ColumnSums,
                                     ClampOffsets, ClearRows, Blend>;
 
 }  // namespace gatefuse

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/gemm/planes.hpp"
+
 namespace gatefuse {
 namespace {
 
@@ -63,11 +65,18 @@ void Routing::sort(Steps& steps, const Array& index) const {
   submit(steps, Sort{choices_of(index), routes_, size, segments, pointer_to<uint32_t>(counts)});
 }
 
-void Routing::gather(Steps& steps, const Array& tokens, const Array& rows, const Array& weights,
-                     const Array& row_weights) const {
+void Routing::list_rows(Steps& steps, const Array& row_tokens, const Array& weights,
+                        const Array& row_weights) const {
+  if (routes_.choices() == 0 || (!row_tokens && !row_weights)) return;
+  submit(steps, ListRows{routes_, choices_of(weights), pointer_to<uint32_t>(row_tokens),
+                         pointer_to<float>(row_weights)});
+}
+
+void Routing::gather(Steps& steps, const Array& tokens, const Array& rows,
+                     const Array& weights) const {
   if (routes_.choices() == 0) return;
   submit(steps, Gather{routes_, narrow(rows.size(1)), grid_of(tokens), grid_of(rows),
-                       choices_of(weights), pointer_to<float>(row_weights)});
+                       choices_of(weights)});
 }
 
 void Routing::combine(Steps& steps, const Array& rows, const Array& tokens, const Array& weights,
@@ -94,12 +103,12 @@ LiveRows clamped(Steps& steps, const LiveRows& live, int64_t rows) {
 }
 
 void column_sums(Steps& steps, const Array& rows, const Array& sums, const LiveRows& live,
-                 const Array& row_weights) {
+                 const Array& row_weights, const Array& row_tokens) {
   constexpr uint32_t kSliceRows = 128;
   constexpr uint32_t kMostSlices = 64;
   if (sums.elements() == 0) return;
   const Stack::Scope scope(steps.workspace);
-  const uint32_t count = narrow(rows.size(0));
+  const uint32_t count = narrow((row_tokens ? row_tokens : rows).size(0));
   const uint32_t width = narrow(rows.size(1));
   const uint32_t groups = live ? narrow(live.experts()) : 1;
   const uint32_t slices = std::clamp(count / groups / kSliceRows, 1U, kMostSlices);
@@ -107,10 +116,12 @@ void column_sums(Steps& steps, const Array& rows, const Array& sums, const LiveR
   const Array parts =
       slices == 1 ? sums : steps.workspace.take(Dtype::kF32, shape_of({groups * slices, width}));
   submit(steps, ColumnSums{count, width, groups, slices, offsets, pointer_to<float>(row_weights),
-                           grid_of(rows), grid_of(parts)});
+                           row_tokens_of(row_tokens, rows.size(0)), grid_of(rows), grid_of(parts)});
   if (slices == 1) return;
-  submit(steps, ColumnSums{groups * slices, width, groups, 1, nullptr, nullptr, grid_of(parts),
-                           grid_of(sums)});
+  submit(
+      steps,
+      ColumnSums{
+          groups * slices, width, groups, 1, nullptr, nullptr, {}, grid_of(parts), grid_of(sums)});
 }
 
 void clear(Steps& steps, const Array& target) {

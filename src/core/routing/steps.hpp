@@ -25,9 +25,13 @@ class Routing {
 
   void sort(Steps& steps, const Array& index) const;
 
-  // With `row_weights`, the weights go there. Otherwise any weights multiply the rows.
-  void gather(Steps& steps, const Array& tokens, const Array& rows, const Array& weights = {},
-              const Array& row_weights = {}) const;
+  // Writes each row's token as int32, and its weight as float32. Either may be absent.
+  void list_rows(Steps& steps, const Array& row_tokens, const Array& weights,
+                 const Array& row_weights) const;
+
+  // Any weights multiply the rows.
+  void gather(Steps& steps, const Array& tokens, const Array& rows,
+              const Array& weights = {}) const;
 
   void combine(Steps& steps, const Array& rows, const Array& tokens, const Array& weights = {},
                const Array& bias = {}) const;
@@ -44,9 +48,10 @@ class Routing {
 // With offsets that are in order and in range, which may lie in the workspace.
 LiveRows clamped(Steps& steps, const LiveRows& live, int64_t rows);
 
-// `sums` is a vector, or with offsets a row for each expert. Any weights are dense float32.
+// `sums` is a vector, or with offsets a row for each expert. Any weights are dense float32. With
+// `row_tokens`, the matrix holds tokens, and those say which one each row is.
 void column_sums(Steps& steps, const Array& rows, const Array& sums, const LiveRows& live = {},
-                 const Array& row_weights = {});
+                 const Array& row_weights = {}, const Array& row_tokens = {});
 
 // Of a matrix, or of a stack of them.
 void clear(Steps& steps, const Array& target);

@@ -57,13 +57,19 @@ void run(const Sort& sort, const gf_context& /*context*/) {
   }
 }
 
+void run(const ListRows& list, const gf_context& /*context*/) {
+  const Routes& routes = list.routes;
+  for (uint32_t choice = 0; choice < routes.choices(); ++choice) {
+    const uint32_t row = routes.row_of(choice);
+    if (row == Routes::kNoRow) continue;
+    if (list.row_tokens != nullptr) list.row_tokens[row] = choice / routes.top_k;
+    if (list.row_weights != nullptr) list.row_weights[row] = weight_of(list.weights, choice);
+  }
+}
+
 void run(const Gather& gather, const gf_context& context) {
   const Routes& routes = gather.routes;
-  const bool weighted = gather.weights && gather.row_weights == nullptr;
-  for (uint32_t choice = 0; gather.row_weights != nullptr && choice < routes.choices(); ++choice) {
-    if (const uint32_t row = routes.row_of(choice); row != Routes::kNoRow)
-      gather.row_weights[row] = weight_of(gather.weights, choice);
-  }
+  const bool weighted = static_cast<bool>(gather.weights);
   const auto visit = [&](uint32_t token, const ColumnList& columns) {
     Values values;
     Values scaled;
@@ -141,7 +147,7 @@ void run(const ColumnSums& problem, const gf_context& context) {
     Values terms;
     zero(sums, columns);
     for (uint32_t row = first; row < end; ++row) {
-      load(problem.source, row, columns, terms);
+      load(problem.source, problem.gathered.of(row), columns, terms);
       add_scaled(sums, problem.row_weights != nullptr ? problem.row_weights[row] : 1, terms,
                  columns);
     }

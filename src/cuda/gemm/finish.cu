@@ -11,7 +11,7 @@ constexpr int kThreads = 256;
 GF_DEVICE bool is_live(const Experts& experts, uint32_t row) {
   if (experts.counts != nullptr)
     return row % experts.capacity < experts.live_rows(row / experts.capacity);
-  return !experts || (row >= experts.schedule->first_row && row < experts.schedule->end_row);
+  return !experts || (row >= experts.list->first_row && row < experts.list->end_row);
 }
 
 __global__ void __launch_bounds__(kSumWarps* kWarpSize)
@@ -52,8 +52,10 @@ __global__ void zero_dead_rows_kernel(const __grid_constant__ GemmProblem proble
   const uint32_t zeros[4] = {};
   for (uint32_t lane = 0; lane < kWarpSize; ++lane) {
     if (__shfl_sync(kAllLanes, dead, lane) == 0) continue;
-    for (const Result& result : problem.results) {
-      for (uint32_t column = lane_id() * 8; result && !result.quant && column < problem.width;
+    for (int index = 0; index <= kActivated; ++index) {
+      const Result& result = problem.results[index];
+      const uint32_t width = problem.width << (problem.interleaved && index < kActivated ? 1 : 0);
+      for (uint32_t column = lane_id() * 8; result && !result.quant && column < width;
            column += kWarpSize * 8)
         ptx::store_global<16>(result.row(own - lane_id() + lane) + 2 * column, zeros);
     }

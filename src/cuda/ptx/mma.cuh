@@ -7,7 +7,7 @@ namespace gatefuse::ptx {
 
 // sums[16 x 8] += a[16 x 16] b[16 x 8].
 template <bool kBf16>
-__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], const uint32_t* b) {
+__device__ __forceinline__ void mma(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
 #define GF_MMA(type)                                                                  \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

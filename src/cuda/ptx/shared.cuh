@@ -15,6 +15,34 @@ __device__ __forceinline__ uint32_t load_shared_word(uint32_t address) {
   return word;
 }
 
+__device__ __forceinline__ void load_shared_floats(uint32_t address, float (&values)[2]) {
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(values[0]), "=f"(values[1])
+               : "r"(address)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_shared_word(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+// Starts a copy of 16 bytes from global memory. Only the first `bytes` are read; the rest are
+// zeros.
+__device__ __forceinline__ void copy_or_clear(uint32_t target, const void* source, uint32_t bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+// The same for all or none of the bytes, in fewer instructions.
+__device__ __forceinline__ void copy_if(uint32_t target, const void* source, bool live) {
+  asm volatile(
+      "{ .reg .pred dead; setp.eq.b32 dead, %2, 0;"
+      " cp.async.cg.shared.global.L2::128B [%0], [%1], 16, dead; }" ::"r"(target),
+      "l"(source), "r"(static_cast<uint32_t>(live))
+      : "memory");
+}
+
 __device__ __forceinline__ void load_shared_vector(uint32_t address, uint32_t* words) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -37,6 +65,15 @@ __device__ __forceinline__ void load_matrices(uint32_t address, uint32_t* words)
                : "memory");
 }
 
+// The same, with each matrix transposed.
+__device__ __forceinline__ void load_transposed_matrices(uint32_t address, uint32_t* words) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+// From sm_90 on.
 __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])

@@ -16,22 +16,25 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t
          (chunk_bytes / 16 << 16 | address / 16 % 0x4000);
 }
 
-// The parts of the instruction's text that depend on the operands.
-template <Dtype kDtype, bool kDepthAcrossLines>
+// The parts of the instruction's text that depend on the operands. The second is transposed if
+// kTransposed is 1, and both are if it is 2.
+template <Dtype kDtype, int kTransposed>
 struct Operands;
 
-#define GF_OPERANDS(dtype, across, types, transposes) \
-  template <>                                         \
-  struct Operands<Dtype::dtype, across> {             \
-    static constexpr char kTypes[] = types;           \
-    static constexpr char kTransposes[] = transposes; \
+#define GF_OPERANDS(dtype, transposed, types, transposes) \
+  template <>                                             \
+  struct Operands<Dtype::dtype, transposed> {             \
+    static constexpr char kTypes[] = types;               \
+    static constexpr char kTransposes[] = transposes;     \
   }
-GF_OPERANDS(kBF16, false, "k16.f32.bf16.bf16", ", 0, 0");
-GF_OPERANDS(kBF16, true, "k16.f32.bf16.bf16", ", 0, 1");
-GF_OPERANDS(kF16, false, "k16.f32.f16.f16", ", 0, 0");
-GF_OPERANDS(kF16, true, "k16.f32.f16.f16", ", 0, 1");
-GF_OPERANDS(kE4M3, false, "k32.f32.e4m3.e4m3", "");
-GF_OPERANDS(kE5M2, false, "k32.f32.e5m2.e4m3", "");
+GF_OPERANDS(kBF16, 0, "k16.f32.bf16.bf16", ", 0, 0");
+GF_OPERANDS(kBF16, 1, "k16.f32.bf16.bf16", ", 0, 1");
+GF_OPERANDS(kBF16, 2, "k16.f32.bf16.bf16", ", 1, 1");
+GF_OPERANDS(kF16, 0, "k16.f32.f16.f16", ", 0, 0");
+GF_OPERANDS(kF16, 1, "k16.f32.f16.f16", ", 0, 1");
+GF_OPERANDS(kF16, 2, "k16.f32.f16.f16", ", 1, 1");
+GF_OPERANDS(kE4M3, 0, "k32.f32.e4m3.e4m3", "");
+GF_OPERANDS(kE5M2, 0, "k32.f32.e5m2.e4m3", "");
 #undef GF_OPERANDS
 
 #define GF_FIRST_64                                                                  \
@@ -91,17 +94,6 @@ template <int kCount>
 __device__ __forceinline__ void pin(float (&sums)[kCount]) {
   GF_UNROLL
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
-}
-
-// A copy that the compiler must make here, and cannot turn into a choice among many values.
-__device__ __forceinline__ float moved(float value) {
-  asm volatile("" : "+f"(value));
-  return value;
-}
-
-__device__ __forceinline__ uint32_t moved(uint32_t value) {
-  asm volatile("" : "+r"(value));
-  return value;
 }
 
 // A warpgroup gives up registers, or takes those that another gave up.

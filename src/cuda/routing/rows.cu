@@ -17,7 +17,8 @@ GF_DEVICE void add_rows(const ColumnSums& problem, uint32_t first, uint32_t end,
   Fragment<Mixed, kCount> pieces[kRowsInFlight];
   GF_UNROLL
   for (uint32_t j = 0; j < kRowsInFlight; ++j) {
-    if (first + j < end) pieces[j].load(source.at(first + j, column), source.dtype);
+    if (first + j < end)
+      pieces[j].load(source.at(problem.gathered.of(first + j), column), source.dtype);
   }
   GF_UNROLL
   for (uint32_t j = 0; j < kRowsInFlight; ++j) {

@@ -31,6 +31,17 @@ GF_DEVICE uint32_t* totals_of(const Sort& sort) {
   return sort.counts + (sort.segments > 1 ? sort.routes.experts * sort.segments : 0);
 }
 
+// The lanes that have this one's value. __match_any_sync takes a turn for each distinct value, and
+// was most of the sort's time.
+GF_DEVICE uint32_t lanes_with(uint32_t value, uint32_t most) {
+  uint32_t lanes = kAllLanes;
+  for (uint32_t bit = 1; bit <= most; bit *= 2) {
+    const uint32_t set = __ballot_sync(kAllLanes, (value & bit) != 0);
+    lanes &= (value & bit) != 0 ? set : ~set;
+  }
+  return lanes;
+}
+
 GF_DEVICE void count(const Sort& sort, uint32_t segment) {
   const Routes& routes = sort.routes;
   for (uint32_t expert = lane_id(); expert < routes.experts; expert += kWarpSize)
@@ -40,7 +51,7 @@ GF_DEVICE void count(const Sort& sort, uint32_t segment) {
   for (uint32_t choice = first + lane_id(); choice - lane_id() < end; choice += kWarpSize) {
     const uint32_t expert = choice < end ? sort.expert_of(choice) : routes.experts;
     const bool live = expert < routes.experts;
-    const uint32_t alike = __match_any_sync(kAllLanes, expert);
+    const uint32_t alike = lanes_with(expert, routes.experts);
     const uint32_t earlier = __popc(alike & ((1U << lane_id()) - 1));
     __syncwarp();
     const uint32_t before = live ? count_of(sort, expert, segment) : 0;

@@ -9,6 +9,7 @@ namespace gatefuse::cuda {
 cudaError_t route(const Sort& problem, const Queue& queue);
 cudaError_t route(const ClampOffsets& problem, const Queue& queue);
 
+cudaError_t route(const ListRows& problem, const Queue& queue);
 cudaError_t route(const Gather& problem, const Queue& queue);
 cudaError_t route(const Combine& problem, const Queue& queue);
 cudaError_t route(const WeightGradients& problem, const Queue& queue);

@@ -20,26 +20,30 @@ GF_DEVICE void for_each_piece(uint32_t width, Visitor visit) {
     visit(column);
 }
 
+__global__ void __launch_bounds__(kThreads)
+    list_rows_kernel(const __grid_constant__ ListRows problem) {
+  const Routes& routes = problem.routes;
+  const uint32_t choice = blockIdx.x * kThreads + threadIdx.x;
+  take_turn();
+  const uint32_t row = choice < routes.choices() ? routes.row_of(choice) : Routes::kNoRow;
+  if (row == Routes::kNoRow) return;
+  if (problem.row_tokens != nullptr) problem.row_tokens[row] = choice / routes.top_k;
+  if (problem.row_weights != nullptr) problem.row_weights[row] = weight_of(problem.weights, choice);
+}
+
 template <int kCount>
 __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant__ Gather problem) {
   const Routes& routes = problem.routes;
   const uint32_t first = blockIdx.x * routes.top_k;
   const uint32_t end = first + routes.top_k;
-  const bool weighted = problem.weights && problem.row_weights == nullptr;
   take_turn();
-  if (problem.row_weights != nullptr && blockIdx.y == 0) {
-    for (uint32_t choice = first + threadIdx.x; choice < end; choice += kThreads) {
-      if (const uint32_t row = routes.row_of(choice); row != Routes::kNoRow)
-        problem.row_weights[row] = weight_of(problem.weights, choice);
-    }
-  }
   for_each_piece<kCount>(problem.width, [&](uint32_t column) {
     float values[kCount];
     load(problem.tokens, blockIdx.x, column, values);
     for (uint32_t choice = first; choice < end; ++choice) {
       const uint32_t row = routes.row_of(choice);
       if (row == Routes::kNoRow) continue;
-      const float weight = weighted ? weight_of(problem.weights, choice) : 1;
+      const float weight = weight_of(problem.weights, choice);
       float scaled[kCount];
       GF_UNROLL
       for (int i = 0; i < kCount; ++i) scaled[i] = values[i] * weight;
@@ -95,12 +99,12 @@ __global__ void __launch_bounds__(kThreads)
                          });
 }
 
-// A warp has one choice.
-template <int kCount>
+// With a bias a warp has one choice, and otherwise a thread has.
+template <int kCount, int kLanes>
 __global__ void __launch_bounds__(kThreads)
     weight_gradients_kernel(const __grid_constant__ WeightGradients problem) {
   const Routes& routes = problem.routes;
-  const uint32_t choice = blockIdx.x * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
+  const uint32_t choice = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
   take_turn();
   if (choice >= routes.choices()) return;
   const uint32_t row = routes.row_of(choice);
@@ -115,8 +119,8 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kCount; ++i) sum = fmaf(dy[i], bias[i], sum);
   }
   GF_UNROLL
-  for (int lanes = 1; lanes < kWarpSize; lanes *= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
-  if (lane_id() != 0) return;
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+  if (lane_id() % kLanes != 0) return;
   if (row != Routes::kNoRow) sum += problem.row_gradients[row];
   Fragment<Mixed, 1>::store(problem.gradients.at(choice), &sum, problem.gradients.dtype);
 }
@@ -127,6 +131,11 @@ dim3 blocks_for(uint32_t tokens, uint32_t width, bool wide) {
 }
 
 }  // namespace
+
+cudaError_t route(const ListRows& problem, const Queue& queue) {
+  return launch(list_rows_kernel, problem, dim3(ceil_div(problem.routes.choices(), kThreads)),
+                kThreads, queue);
+}
 
 cudaError_t route(const Gather& problem, const Queue& queue) {
   const bool wide = has_wide_pieces(problem.width, {problem.tokens, problem.rows});
@@ -142,8 +151,12 @@ cudaError_t route(const Combine& problem, const Queue& queue) {
 
 cudaError_t route(const WeightGradients& problem, const Queue& queue) {
   const bool wide = has_wide_pieces(problem.width, {problem.dy, problem.bias});
-  return launch(wide ? weight_gradients_kernel<kWidePiece> : weight_gradients_kernel<1>, problem,
-                dim3(ceil_div(problem.routes.choices(), kThreads / kWarpSize)), kThreads, queue);
+  const auto kernel = !problem.bias ? weight_gradients_kernel<1, 1>
+                      : wide        ? weight_gradients_kernel<kWidePiece, kWarpSize>
+                                    : weight_gradients_kernel<1, kWarpSize>;
+  const uint32_t per_block = problem.bias ? kThreads / kWarpSize : kThreads;
+  return launch(kernel, problem, dim3(ceil_div(problem.routes.choices(), per_block)), kThreads,
+                queue);
 }
 
 }  // namespace gatefuse::cuda

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstddef>
@@ -39,6 +40,10 @@ void run_grid(dim3 blocks, dim3 threads, size_t shared_bytes, const std::functio
 void sync_block();
 uint32_t shuffle(uint32_t value, unsigned source_lane);
 
+// Gives each lane the words of all, at the price of one shuffle.
+using Words = std::array<uint32_t, 6>;
+const std::array<Words, 32>& exchange(const Words& own);
+
 }  // namespace emulator
 
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
@@ -71,10 +76,10 @@ inline bool __all_sync(unsigned all_lanes, bool holds) {
   return __reduce_max_sync(all_lanes, holds ? 0 : 1) == 0;
 }
 
-inline uint32_t __match_any_sync(unsigned /*all_lanes*/, uint32_t value) {
+inline uint32_t __ballot_sync(unsigned /*all_lanes*/, bool holds) {
+  const auto& votes = emulator::exchange({holds ? 1U : 0U});
   uint32_t lanes = 0;
-  for (unsigned lane = 0; lane < 32; ++lane)
-    lanes |= uint32_t{emulator::shuffle(value, lane) == value} << lane;
+  for (unsigned lane = 0; lane < 32; ++lane) lanes |= votes[lane][0] << lane;
   return lanes;
 }
 
@@ -122,6 +127,7 @@ enum cudaError_t {
 };
 enum {
   cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaLaunchAttributeClusterDimension,
   cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrMultiProcessorCount,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -134,6 +140,7 @@ struct cudaLaunchAttribute {
   int id;
   struct {
     int programmaticStreamSerializationAllowed;
+    dim3 clusterDim;
   } val;
 };
 

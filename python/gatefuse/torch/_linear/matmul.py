@@ -32,7 +32,7 @@ def _features(device: int) -> int:
     # PyTorch takes block scales only on Hopper, and only from cuBLASLt 12.9 on.
     version = tuple(map(int, str(torch.version.cuda).split(".")[:2]))
     fp8 = _major(device) == 9 and version >= (12, 9)
-    return _HALF | _WIDE | _BIAS | _ALLOCATES | _FP8 * fp8
+    return _HALF | _WIDE | _BIAS | _ALLOCATES * (_major(device) in (9, 10)) | _FP8 * fp8
 
 
 def _multiply(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 # In the order of gf_kernel.
-KERNELS = (None, "decode", "64x128", "128x128", "128x192", "128x256")
+KERNELS = (None, "decode", "64x128", "128x128", "128x192", "128x256", "mma_sync")
 _MOST_SLICES = 32
 
 
@@ -14,7 +14,8 @@ class Path:
 
     Attributes:
         fused: Whether our kernel multiplies. Otherwise PyTorch does, and the activation follows.
-        kernel: "decode", or a tile: "64x128", "128x128", "128x192" or "128x256". None chooses.
+        kernel: "decode"; "mma_sync", for any card from sm_80 on; or a tile of Hopper's: "64x128",
+            "128x128", "128x192" or "128x256". None chooses.
         depth_slices: The parts into which the "64x128" kernel splits the depth. None chooses.
         reason: In an answer, why the GEMM is not fused, or why its quantizer is not.
     """

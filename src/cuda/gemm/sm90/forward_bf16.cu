@@ -1,8 +1,8 @@
-#include "cuda/gemm/sm90/kernel.cuh"
+#include "cuda/gemm/sm90/instances.cuh"
 
 namespace gatefuse::cuda::sm90 {
 
-template cudaError_t launch_kernel<Direction::kForward, Dtype::kBF16>(const Arguments&, dim3,
-                                                                      const Queue&);
+template cudaError_t launch_instance<GemmKind::kForward, Dtype::kBF16>(const Arguments&, dim3,
+                                                                       const Queue&);
 
 }  // namespace gatefuse::cuda::sm90

@@ -4,19 +4,19 @@
 #include "cuda/gemm/sm90/tiling.cuh"
 #include "cuda/gemm/steps.cuh"
 
-namespace gatefuse::cuda {
-namespace sm90 {
+namespace gatefuse::cuda::sm90 {
 
 // Each is compiled in a file of its own.
-template <Direction kDirection, Dtype kDtype>
-cudaError_t launch_kernel(const Arguments& arguments, dim3 blocks, const Queue& queue);
+template <GemmKind kKind, Dtype kDtype>
+cudaError_t launch_instance(const Arguments& arguments, dim3 blocks, const Queue& queue);
 
 namespace {
 
+// Without rows, a map is clipped.
 struct Extents {
   uint32_t columns;
-  uint32_t rows;
-  uint32_t experts;
+  uint32_t rows = 0;
+  uint32_t experts = 1;
 };
 
 // Its boxes are one line wide and `box_rows` high. An absent plane leaves the map as it is.
@@ -31,41 +31,59 @@ cudaError_t describe(CUtensorMap& map, const Plane& plane, Dtype dtype, Extents 
   }();
   if (!plane) return cudaSuccess;
   if (encode == nullptr) return cudaErrorInsufficientDriver;
-  const cuuint64_t sizes[] = {extents.columns, extents.rows, extents.experts};
-  const cuuint64_t strides[] = {static_cast<cuuint64_t>(plane.row_stride),
-                                static_cast<cuuint64_t>(plane.expert_stride)};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(kLineBytes / size_of(dtype)), box_rows, 1};
-  const cuuint32_t every_element[] = {1, 1, 1};
+  const auto row_stride = static_cast<cuuint64_t>(plane.row_stride);
+  const auto expert_stride = extents.experts > 1 ? plane.expert_stride : row_stride;
+  const bool clips = extents.rows == 0;
+  const cuuint64_t sizes[] = {extents.columns, clips ? kClippedRows : extents.rows,
+                              clips ? INT32_MAX : extents.experts, clips ? INT32_MAX : 1U};
+  const cuuint64_t strides[] = {row_stride, expert_stride,
+                                clips ? kWrappingStride - row_stride : row_stride};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(kLineBytes / size_of(dtype)), box_rows, 1, 1};
+  const cuuint32_t every_element[] = {1, 1, 1, 1};
   const CUresult status =
       encode(&map, is_plain(dtype) ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
-             3, plane.data, sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             4, plane.data, sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
              CU_TENSOR_MAP_SWIZZLE_128B,
              reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-// An operand comes in two halves, so that the blocks of a cluster can each load one.
-cudaError_t describe_all(Arguments& arguments) {
-  const GemmProblem& problem = arguments.problem;
+// A box is half of an operand's share of a stage, or of a chunk.
+cudaError_t describe_operands(OperandMaps& maps, const GemmProblem& problem,
+                              const OperandPair& operands) {
+  constexpr uint32_t kHalfStep = kChunkColumns / 2;
   const TileShape shape = problem.tile_shape();
-  const uint32_t experts = problem.experts.count;
-  const bool depth_across_lines = problem.backward() && !problem.fp8();
+  const uint32_t depth = operands.depth;
+  const uint32_t width = problem.width << (problem.interleaved && !problem.backward() ? 1 : 0);
+  const uint32_t experts = problem.over_rows() ? 1 : problem.experts.count;
   // Weights that few tokens use come from memory, which is 3% faster in runs of 256 bytes.
   const bool streamed = problem.tokens / experts <= 256;
-  cudaError_t status = describe(arguments.x, problem.x, problem.x.dtype,
-                                {problem.depth, problem.tokens, 1}, shape.rows / 2);
+  const Factor& x = problem.x;
+  cudaError_t status = x.transposed
+                           ? describe(maps.x, operands.x, x.dtype, {problem.tokens}, kHalfStep)
+                           : describe(maps.x, operands.x, x.dtype, {depth}, shape.rows / 2);
   for (int half = 0; half < (problem.paired_columns() ? 2 : 1) && status == cudaSuccess; ++half) {
-    const Factor& weights = problem.weights[half];
-    status = depth_across_lines
-                 ? describe(arguments.weights[half], weights, weights.dtype,
-                            {problem.width, problem.depth, experts}, kLineBytes / 4)
-                 : describe(arguments.weights[half], weights, weights.dtype,
-                            {problem.depth, problem.width, experts}, shape.columns / 2, streamed);
+    const Plane& weights = operands.weights[half];
+    const Dtype dtype = problem.weights[0].dtype;
+    status = problem.weights[0].transposed
+                 ? describe(maps.weights[half], weights, dtype,
+                            {width, problem.over_rows() ? 0 : depth, experts}, kHalfStep)
+                 : describe(maps.weights[half], weights, dtype, {depth, width, experts},
+                            shape.columns / 2, streamed);
   }
-  for (int half = 0; half < 2 && status == cudaSuccess; ++half)
+  return status;
+}
+
+cudaError_t describe_all(Arguments& arguments) {
+  const GemmProblem& problem = arguments.problem;
+  cudaError_t status = describe_operands(arguments.operands[0], problem, problem.first_operands());
+  if (status == cudaSuccess && problem.more.depth > 0)
+    status = describe_operands(arguments.operands[1], problem, problem.more);
+  for (int half = 0; half < 2 && status == cudaSuccess; ++half) {
     status = describe(arguments.saved[half], problem.saved[half], problem.dtype,
-                      {problem.width, problem.tokens, 1}, kBlockRows);
+                      {problem.width << (problem.interleaved ? 1 : 0)}, kBlockRows);
+  }
   return status;
 }
 
@@ -73,26 +91,23 @@ cudaError_t launch_pass(Arguments& arguments, Pass pass, const Queue& queue) {
   const GemmProblem& problem = arguments.problem;
   arguments.pass = pass;
   arguments.slices = pass == Pass::kSlices ? problem.depth_slices : 1;
-  const uint64_t jobs = problem.experts ? uint64_t{problem.row_tiles} * problem.column_tiles()
-                                        : uint64_t{problem.schedule.pairs()} * arguments.slices;
+  const uint64_t jobs = uint64_t{problem.pairs} * arguments.slices;
   const dim3 blocks(2 * std::min<uint64_t>(jobs, std::max(queue.multiprocessors / 2, 1)));
-  const bool f16 = problem.dtype == Dtype::kF16;
-  const auto run = problem.backward() ? f16 ? launch_kernel<Direction::kBackward, Dtype::kF16>
-                                            : launch_kernel<Direction::kBackward, Dtype::kBF16>
-                   : f16 ? launch_kernel<Direction::kForward, Dtype::kF16>
-                                      : launch_kernel<Direction::kForward, Dtype::kBF16>;
-  return run(arguments, blocks, queue);
+  return visit_instance(problem, [&]<GemmKind kKind, Dtype kDtype>() {
+    return launch_instance<kKind, kDtype>(arguments, blocks, queue);
+  });
 }
 
 }  // namespace
-}  // namespace sm90
 
-cudaError_t multiply_tiles(const GemmProblem& problem, const Queue& queue) {
-  using namespace sm90;
+cudaError_t multiply(const GemmProblem& problem, const Queue& queue) {
   Arguments arguments{.problem = problem};
-  arguments.steps =
-      ceil_div(ceil_div<uint32_t>(problem.depth * size_of(problem.x.dtype), kLineBytes),
-               problem.depth_slices);
+  const auto steps_of = [&](uint32_t depth) {
+    return ceil_div<uint32_t>(depth * size_of(problem.x.dtype), kLineBytes);
+  };
+  const uint32_t more_steps = steps_of(problem.more.depth);
+  arguments.steps = ceil_div(steps_of(problem.depth) + more_steps, problem.depth_slices);
+  arguments.first_steps = more_steps > 0 ? steps_of(problem.depth) : UINT32_MAX;
   cudaError_t status = describe_all(arguments);
   if (status != cudaSuccess) return status;
   if (problem.depth_slices == 1) return launch_pass(arguments, Pass::kWhole, queue);
@@ -100,4 +115,4 @@ cudaError_t multiply_tiles(const GemmProblem& problem, const Queue& queue) {
   return status == cudaSuccess ? launch_pass(arguments, Pass::kFinish, queue) : status;
 }
 
-}  // namespace gatefuse::cuda
+}  // namespace gatefuse::cuda::sm90

@@ -9,9 +9,9 @@ namespace gatefuse::cuda::sm90 {
 // A thread's first four sums. Its next are a warpgroup further.
 template <class T>
 GF_DEVICE float4* slice_sums(const GemmProblem& problem, uint32_t pair, uint32_t slice) {
-  const size_t tile = size_t{pair} * 2 + Jobs<T>::rank();
-  return reinterpret_cast<float4*>(problem.slice_sums +
-                                   (tile * problem.depth_slices + slice) * T::kRows * T::kColumns) +
+  const size_t tile = size_t{pair} * 2 + blockIdx.x % 2;
+  return reinterpret_cast<float4*>(problem.slice_sums + (tile * problem.depth_slices + slice) *
+                                                            T::kTileRows * T::kColumns) +
          threadIdx.x % kWarpgroupThreads;
 }
 

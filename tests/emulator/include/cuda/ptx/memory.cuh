@@ -28,6 +28,7 @@ struct PendingCopies {
     void* target;
     const void* source;
     int group;
+    size_t bytes = 16;  // the rest become zeros
   };
 
   std::deque<Copy> copies;
@@ -49,7 +50,9 @@ template <int kPending>
 void wait_for_copies() {
   auto& [copies, groups] = pending_copies[threadIdx.x];
   for (; !copies.empty() && copies.front().group < groups - kPending; copies.pop_front()) {
-    std::memcpy(copies.front().target, copies.front().source, 16);
+    const auto& copy = copies.front();
+    std::memset(copy.target, 0, 16);
+    if (copy.bytes > 0) std::memcpy(copy.target, copy.source, copy.bytes);
   }
 }
 

@@ -2,10 +2,10 @@
 // gf_quantize would give.
 #pragma once
 
-#include "cuda/gemm/sm90/patch.cuh"
+#include "cuda/gemm/epilogues/patch.cuh"
 #include "cuda/quantize/encode.cuh"
 
-namespace gatefuse::cuda::sm90 {
+namespace gatefuse::cuda {
 
 // Eight lanes share a row, and each has two chunks of it, 64 columns apart. A warp has 4 rows a
 // turn.
@@ -14,7 +14,7 @@ class QuantizedStore {
   static constexpr int kTurns = kWarpRows / 4;
 
  public:
-  GF_DEVICE QuantizedStore(const Patch<kScaleDepth>& patch, Spot spot) : spot_(spot) {
+  GF_DEVICE QuantizedStore(const Patch<kScaleDepth, true>& patch, Spot spot) : spot_(spot) {
     __syncwarp();
     GF_UNROLL
     for (int i = 0; i < 2 * kTurns; ++i) {
@@ -104,4 +104,4 @@ class QuantizedStore {
   uint32_t words_[kTurns][2][4] = {};
 };
 
-}  // namespace gatefuse::cuda::sm90
+}  // namespace gatefuse::cuda

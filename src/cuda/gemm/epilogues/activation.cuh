@@ -1,38 +1,32 @@
 // From the sums to y: add the biases, round, save gate and up if that is wanted, and activate.
 #pragma once
 
-#include "cuda/gemm/sm90/columns.cuh"
-#include "cuda/gemm/sm90/quantized_store.cuh"
+#include "cuda/gemm/epilogues/pieces.cuh"
+#include "cuda/gemm/epilogues/quantized_store.cuh"
 
-namespace gatefuse::cuda::sm90 {
+namespace gatefuse::cuda {
 
 template <class T>
-class ForwardEpilogue {
+class ActivationEpilogue {
   // A piece is what a warp activates and stores at a time: with FP8, the values of one scale.
   static constexpr int kPieceColumns = T::kFp8 ? kScaleDepth : T::kColumns / 2;
   static constexpr int kPatchColumns = kPieceColumns == 96 ? 32 : kPieceColumns;
   static constexpr int kPatches = kPieceColumns / kPatchColumns;
-  static constexpr int kWarpBytes = kPatches * Patch<kPatchColumns>::kBytes;
   static constexpr int kPieceWords = kPieceColumns / 4;  // of a thread, for each half
   static constexpr int kPiecesAcross = T::kFeatures / kPieceColumns;
   static constexpr int kPieces = T::kBlocks * kPiecesAcross;
   static constexpr int kHalves = T::kGated ? 2 : 1;
   using Piece = uint32_t[kHalves * kPieceWords];
+  using Results = Patch<kPatchColumns, T::kHasStmatrix>;
 
  public:
-  static constexpr int kSharedBytes = kConsumers * 4 * kWarpBytes;
-  static constexpr int kBarriers = 0;
+  static constexpr int kScratchBytes = kPatches * Results::kBytes;
 
-  GF_DEVICE ForwardEpilogue(const Arguments& arguments, uint32_t memory, uint32_t /*barriers*/)
-      : problem_(arguments.problem), memory_(memory) {}
+  GF_DEVICE explicit ActivationEpilogue(const GemmProblem& problem) : problem_(problem) {}
 
-  // It loads nothing ahead.
-  GF_DEVICE void init() const {}
-  GF_DEVICE void produce(const Jobs<T>& /*jobs*/) const {}
-
-  GF_DEVICE void run(typename T::Sums& sums, uint32_t /*job*/, const Tile& tile,
-                     Worker<T> worker) const {
-    if (problem_.bias[kGateHalf] || problem_.bias[kUpHalf]) add_biases(sums, tile);
+  template <class Worker>
+  GF_DEVICE void run(typename T::Sums& sums, const Tile& tile, const Worker& worker) const {
+    add_biases<T>(sums, problem_, tile);
     Piece pieces[kPieces];
     GF_UNROLL
     for (int piece = 0; piece < kPieces; ++piece) {
@@ -46,27 +40,42 @@ class ForwardEpilogue {
     }
     GF_NO_UNROLLING
     for (int half = 0; half < kHalves && problem_.results[kGateHalf]; ++half) {
-      store(problem_.results[half], pieces, tile, worker, [&](Piece& words, Spot /*spot*/) {
+      store(problem_.results[half], pieces, tile, worker, [&](Piece& words, Spot& spot) {
+        if (interleaved()) spot = spot.interleaved().after(half * kPieceColumns);
         GF_UNROLL
         for (int word = 0; word < kPieceWords; ++word)
           words[word] = half == kGateHalf ? words[word] : words[(kHalves - 1) * kPieceWords + word];
       });
     }
-    store(problem_.results[kActivated], pieces, tile, worker,
-          [&](Piece& words, Spot spot) { activate(words, spot); });
+    store(problem_.results[kActivated], pieces, tile, worker, [&](Piece& words, Spot spot) {
+      if constexpr (T::kGated) {
+        if (interleaved()) separate(words);
+      }
+      activate(words, spot);
+    });
   }
 
  private:
-  GF_DEVICE void add_biases(typename T::Sums& sums, const Tile& tile) const {
-    combine_columns<T>(
-        sums, tile, [](float sum, float bias) { return sum + bias; },
-        [&](Column column) {
-          const Bias& bias = problem_.bias[column.half];
-          return bias && column.feature < problem_.width
-                     ? load_float(bias.row(tile.rows.expert) + column.feature * bias.column_stride,
-                                  bias.dtype)
-                     : 0;
-        });
+  GF_DEVICE bool interleaved() const { return T::kGated && !T::kFp8 && problem_.interleaved; }
+
+  // Where gates and ups alternate, lane t of a quad has the gate and up of features t and 4 + t of
+  // each eight. It trades them for those of 2t and 2t + 1, and puts the gates first.
+  static GF_DEVICE void separate(Piece& words) {
+    const bool odd = lane_id() % 2 != 0;
+    const bool high = lane_id() % 4 >= 2;
+    const uint32_t source = lane_id() / 4 * 4 + (odd ? 2 : 0) + (high ? 1 : 0);
+    Piece halves;
+    GF_UNROLL
+    for (int word = 0; word < kPieceWords; ++word) {
+      const uint32_t first = words[word / 2 * 4 + word % 2];
+      const uint32_t second = words[word / 2 * 4 + word % 2 + 2];
+      const uint32_t one = __shfl_sync(kAllLanes, odd ? second : first, source);
+      const uint32_t other = __shfl_sync(kAllLanes, odd ? first : second, source ^ 1);
+      halves[word] = __byte_perm(one, other, high ? 0x1054 : 0x5410);
+      halves[kPieceWords + word] = __byte_perm(one, other, high ? 0x3276 : 0x7632);
+    }
+    GF_UNROLL
+    for (int word = 0; word < 2 * kPieceWords; ++word) words[word] = halves[word];
   }
 
   GF_DEVICE void activate(Piece& words, Spot spot) const {
@@ -87,17 +96,16 @@ class ForwardEpilogue {
   }
 
   // prepare(words, spot) leaves what is to be stored in place of a piece's gates.
-  template <class Prepare>
+  template <class Worker, class Prepare>
   GF_DEVICE void store(const Result& result, const Piece (&pieces)[kPieces], const Tile& tile,
-                       Worker<T> worker, Prepare prepare) const {
+                       const Worker& worker, Prepare prepare) const {
     const auto patch = [&](int index) {
-      return Patch<kPatchColumns>(memory_ + (worker.consumer * 4 + worker.warp) * kWarpBytes +
-                                  index * Patch<kPatchColumns>::kBytes);
+      return Results(worker.scratch() + index * Results::kBytes);
     };
     GF_NO_UNROLLING
     for (uint32_t piece = 0; piece < kPieces; ++piece) {
-      const Spot spot = spot_of(problem_, tile, worker, piece / kPiecesAcross,
-                                piece % kPiecesAcross * kPieceColumns);
+      Spot spot = spot_of(problem_, tile, worker.first_row(piece / kPiecesAcross),
+                          piece % kPiecesAcross * kPieceColumns);
       if (spot.rows <= 0) break;
       Piece words;
       fetch_piece<0>(pieces, piece, words);
@@ -107,7 +115,7 @@ class ForwardEpilogue {
         patch(group * 16 / kPatchColumns).put(group % (kPatchColumns / 16), words + 4 * group);
       if constexpr (T::kFp8) {
         if (result.quant) {
-          QuantizedStore<T::kDtype>(patch(0), spot).run(result, problem_.experts, tile.rows.expert);
+          QuantizedStore<T::kDtype>(patch(0), spot).run(result, problem_.experts, tile.expert);
           continue;
         }
       }
@@ -118,7 +126,6 @@ class ForwardEpilogue {
   }
 
   const GemmProblem& problem_;
-  uint32_t memory_;
 };
 
-}  // namespace gatefuse::cuda::sm90
+}  // namespace gatefuse::cuda

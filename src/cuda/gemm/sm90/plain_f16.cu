@@ -1,0 +1,10 @@
+#include "cuda/gemm/sm90/instances.cuh"
+
+namespace gatefuse::cuda::sm90 {
+
+template cudaError_t launch_instance<GemmKind::kPlain, Dtype::kF16>(const Arguments&, dim3,
+                                                                    const Queue&);
+template cudaError_t launch_instance<GemmKind::kOverRows, Dtype::kF16>(const Arguments&, dim3,
+                                                                       const Queue&);
+
+}  // namespace gatefuse::cuda::sm90

@@ -1,0 +1,19 @@
+// What keeps the compiler from moving a value's register, or its use.
+#pragma once
+
+#include <cstdint>
+
+namespace gatefuse::ptx {
+
+// A copy that the compiler must make here, and cannot turn into a choice among many values.
+__device__ __forceinline__ float moved(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ uint32_t moved(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+}  // namespace gatefuse::ptx

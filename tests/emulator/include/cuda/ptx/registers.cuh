@@ -1,0 +1,10 @@
+#pragma once
+
+namespace gatefuse::ptx {
+
+template <class T>
+T moved(T value) {
+  return value;
+}
+
+}  // namespace gatefuse::ptx
