@@ -39,7 +39,6 @@ SUITES = {
     "linear-activations": gemms.activations,
     "linear-sweep": gemms.sweep,
     "decode": gemms.decoding,
-    "grouped": gemms.experts,
     "fp8": gemms.fp8,
     "mma-sync": mma_sync.forced,
     "mlp": layers.dense,

@@ -13,7 +13,7 @@ from torch import Tensor
 import gatefuse.torch as gf
 from bench import peers
 from bench.gemms import guess, normal
-from bench.layers import Forward, compare
+from bench.layers import Forward, compare, six_gemms
 from bench.report import Row
 
 GPT_OSS = gf.Activation("clamped_silu", limit=7, alpha=1.702, offset=1)
@@ -44,21 +44,10 @@ class Case:
         tensors = x, *matrices, index, weights.softmax(-1).bfloat16(), *biases
         return [each.requires_grad_(each.is_floating_point()) for each in tensors]
 
-    def six_gemms(self) -> Any:
-        """With equal experts, and nothing between the GEMMs."""
+    def floor(self) -> Any:
+        """With equal experts."""
         rows = self.tokens * self.top_k // self.experts
-        x, hidden, preact = (
-            normal(self.experts, rows, size) for size in (self.hidden, self.width, 2 * self.width)
-        )
-        first = normal(self.experts, 2 * self.width, self.hidden, sigma=self.hidden**-0.5)
-        last = normal(self.experts, self.hidden, self.width, sigma=self.width**-0.5)
-        pairs = (x, first.mT), (hidden, last.mT), (x, last), (x.mT, hidden), (preact, first)
-
-        def step() -> None:
-            for pair in (*pairs, (preact.mT, x)):
-                torch.bmm(*pair)
-
-        return step
+        return six_gemms(rows, self.hidden, self.width, self.experts)
 
 
 CASES = [
@@ -149,7 +138,7 @@ def training() -> Iterator[Row]:
             others,
             case.inputs(),
             4.5 * guess(case.tokens * case.top_k, case.hidden, case.width),
-            case.six_gemms(),
+            case.floor(),
             model=case.model,
             tokens=case.tokens,
             routing="skewed" if case.skew else "random",

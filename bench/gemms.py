@@ -3,7 +3,6 @@
 That kernel is our own: the "peers" suite finds none faster.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -157,46 +156,6 @@ def decoding() -> Iterator[Row]:
         for weights, name in (("bfloat16", "gatefuse"), ("e4m3", "FP8")):
             both = {"gatefuse": times[name], "unfused": times["unfused"]}
             yield row(both, model=(depth, width), tokens=tokens, weights=weights)
-
-
-def offsets_of(tokens: int, experts: int, skewed: bool) -> Tensor:
-    """Skewed sizes follow Zipf's law."""
-    generator = torch.Generator().manual_seed(0)
-    shares = (
-        1 / (1 + torch.randperm(experts, generator=generator)) if skewed else torch.ones(experts)
-    )
-    ends = (shares.double().cumsum(0) / shares.double().sum() * tokens).round()
-    return torch.cat([ends.new_zeros(1), ends]).int().cuda()
-
-
-def experts() -> Iterator[Row]:
-    for (count, *shape), skewed in itertools.product(
-        [(128, 65536, 2048, 768), (32, 65536, 7168, 2048)], [False, True]
-    ):
-        torch.cuda.empty_cache()
-        sets, offsets = [Layer.random(*shape, count)], offsets_of(shape[0], count, skewed)
-        grouped = functools.partial(torch._grouped_mm, offs=offsets[1:])
-        alone: Contenders = {
-            "forward": lambda i, mm=grouped: mm(i.x, i.w.mT),
-            "backward": lambda i, mm=grouped: mm(i.x, i.w_down),
-        }
-        unfused: Contenders = {
-            "forward": lambda i, mm=alone["forward"]: gf.glu(mm(i), act="silu"),
-            "backward": lambda i, mm=alone["backward"]: gf.glu_backward(
-                mm(i), i.preact, act="silu"
-            ),
-        }
-        for work in FUSED:
-            contenders = {"gatefuse": FUSED[work](row_offsets=offsets), "unfused": unfused[work]}
-            peers.check_agreement(contenders, sets[0])
-            times = measure({**contenders, FLOOR: alone[work]}, sets, guess(*shape))
-            yield row(
-                times,
-                work=work,
-                experts=count,
-                shape=tuple(shape),
-                sizes="skewed" if skewed else "even",
-            )
 
 
 def fp8() -> Iterator[Row]:

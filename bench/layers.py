@@ -39,7 +39,7 @@ def compare(
     others: Mapping[str, Forward],
     inputs: Sequence[Tensor],
     microseconds: float,
-    floor: Callable[[], Any] | None = None,
+    floor: Callable[[], Any],
     **labels: Any,
 ) -> Iterator[Row]:
     """A row for each contender, against the fastest of the others."""
@@ -51,18 +51,18 @@ def compare(
             error = torch.dist(got, each) / each.norm()
             assert error < (0.1 if "fp8" in name else 0.02), f"{name} differs by {error:.1%}"
     del wanted, got, each
-    repeats = max(round(200000 / microseconds), 2)
+    repeats = max(round(120000 / microseconds), 2)
     steps = {
         name: functools.partial(_step, forward, inputs, dy) for name, forward in contenders.items()
     }
-    steps |= {FLOOR: floor} if floor else {}
+    steps[FLOOR] = floor
     times = interleave(
         {name: on_host(step, repeats, torch.cuda.synchronize) for name, step in steps.items()}, 5
     )
     best = min((times[name] for name in others), key=lambda time: time["us"])
     for name, forward in contenders.items():
         yield row(
-            {"gatefuse": times[name], "best peer": best} | ({FLOOR: times[FLOOR]} if floor else {}),
+            {"gatefuse": times[name], "best peer": best, FLOOR: times[FLOOR]},
             **labels,
             layer=name,
             **_megabytes(forward, inputs, dy),
@@ -79,6 +79,20 @@ def _liger(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
     return F.linear(LigerSiLUMulFunction.apply(F.linear(x, w_gate), F.linear(x, w_up)), w_down)
 
 
+def six_gemms(tokens: int, hidden_size: int, width: int, *experts: int) -> Callable[[], None]:
+    """Those of a training step, with nothing between them. `tokens` is for each expert."""
+    x, hidden, preact = (normal(*experts, tokens, size) for size in (hidden_size, width, 2 * width))
+    first = normal(*experts, 2 * width, hidden_size, sigma=hidden_size**-0.5)
+    last = normal(*experts, hidden_size, width, sigma=width**-0.5)
+    pairs = (x, first.mT), (hidden, last.mT), (x, last), (x.mT, hidden), (preact, first)
+
+    def step() -> None:
+        for pair in (*pairs, (preact.mT, x)):
+            torch.matmul(*pair)
+
+    return step
+
+
 def dense() -> Iterator[Row]:
     mlp = functools.partial(gf.gated_mlp, act="silu")
     ours = {
@@ -93,6 +107,7 @@ def dense() -> Iterator[Row]:
         others = {"eager": _eager, "compiled": peers.compiled(_eager)}
         if peers.optional("liger_kernel"):
             others["Liger"] = _liger
+        inputs = [x.requires_grad_() for x in inputs]
         yield from compare(
-            ours, others, [x.requires_grad_() for x in inputs], 4.5 * guess(*shape), shape=shape
+            ours, others, inputs, 4.5 * guess(*shape), six_gemms(*shape), shape=shape
         )

@@ -54,9 +54,9 @@ if(NOT GATEFUSE_SANITIZE)
   add_library(stub_card MODULE core/stub_card.cpp)
   target_link_libraries(stub_card PRIVATE gatefuse_flags)
   set_target_properties(stub_card PROPERTIES OUTPUT_NAME gatefuse_cuda LIBRARY_OUTPUT_DIRECTORY stub)
-  add_executable(stub_card_test core/memory_test.cpp core/plan_test.cpp core/allocation_count.cpp
-                 $<TARGET_OBJECTS:gatefuse>)
-  target_link_libraries(stub_card_test PRIVATE sample_calls gatefuse_flags GTest::gtest_main
+  add_executable(stub_card_test core/memory_test.cpp core/plan_test.cpp core/other_cards_test.cpp
+                 core/allocation_count.cpp $<TARGET_OBJECTS:gatefuse>)
+  target_link_libraries(stub_card_test PRIVATE sample_calls gatefuse_flags GTest::gmock GTest::gtest_main
                         ${CMAKE_DL_LIBS})
   set_target_properties(stub_card_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY stub)
   add_dependencies(stub_card_test gatefuse stub_card)

@@ -40,10 +40,9 @@ def _times(rows: list[Row], **labels: str) -> Panel:
     return {name: time["us"] for name, time in row["times"].items()}
 
 
-def _training(layers: list[Row], gemms: list[Row]) -> Panel:
-    """Unless a row has the floor, it comes from the gate and up GEMM, which is 2/9 of a step."""
+def _training(layers: list[Row]) -> Panel:
     times = {row["labels"]["layer"]: row["times"]["gatefuse"]["us"] for row in layers}
-    times.setdefault(FLOOR, 4.5 * _times(gemms, work="forward")[FLOOR])
+    times[FLOOR] = layers[0]["times"][FLOOR]["us"]
     return {name: time for name, time in times.items() if name not in _OTHER_MODES}
 
 
@@ -52,10 +51,9 @@ def _layer_times(suites: Suites) -> dict[str, Panel]:
     panels = {}
     for model, shape in (("Llama-3-8B", "8192x4096x14336"), ("Qwen3-0.6B", "32768x1024x3072")):
         title = f"Training {model}'s MLP\n{int(shape.split('x')[0]):,} tokens, BF16, H100"
-        panels[title] = _training(*(_select(suites[s], shape=shape) for s in ("mlp", "linear")))
+        panels[title] = _training(_select(suites["mlp"], shape=shape))
     panels["Training Qwen3-30B-A3B's experts\n8,192 tokens, BF16, H100"] = _training(
-        _select(suites["moe"], routing="even"),
-        _select(suites["grouped"], shape="65536x2048x768", sizes="even"),
+        _select(suites["moe"], model="Qwen3-30B", tokens="8192", routing="random")
     )
     for model, device, suite, labels in (
         ("Llama-3-8B's MLP", "H100", "decode-mlp", dict(layer="4096x14336", weights="BF16")),

@@ -28,6 +28,7 @@ sanitize() {
     awk '/^=====/ && shown++ < 20 || /ERROR SUMMARY|passed|failed/'  | sed "s/^/$1: /"
 }
 kernels="tests/elementwise tests/quantize"
+six_gemms="test_every_kernel and not unfused and dtype0"
 checks=(
   "memcheck|$kernels|any_geometry or every_path and silu and not step and not clamped or known_faults or mixture"
   "memcheck|$kernels|any_combination or clamped and test_quantize.py or empty_and_tiny or of_nothing"
@@ -41,7 +42,9 @@ checks=(
   "initcheck|tests/gemm|not unfused and (sums_row_scales and 700 or test_experts and test_backward and bad)"
   "memcheck|tests/mlp|sort_is_stable or sorted_already and preact or no_experts or any_shape or test_fp8 and pairs"
   "racecheck|tests/mlp|sort_is_stable and 3000 or gpt_oss_stores"
-  "initcheck|tests/mlp|sort_is_stable and 700 or no_experts"
+  "initcheck|tests/mlp|sort_is_stable and 700 or no_experts or $six_gemms"
+  "memcheck|tests/mlp|$six_gemms or do_not_take or more_depth"
+  "racecheck|tests/mlp|$six_gemms and halves-False"
   "memcheck|tests/decode/test_weights.py tests/mlp/test_adapters.py|dense_and_routed or int4_quantizer or few_tokens"
   "racecheck|tests/decode/test_weights.py|dense_and_routed and (mxfp4 or block or zero) and not 300"
   "initcheck|tests/decode/test_weights.py|dense_and_routed and (nvfp4 or zero)"

@@ -99,7 +99,10 @@ Outcome ignore(const Work& /*work*/, int /*device_id*/, const gf_context& /*cont
 }
 
 Outcome inspect(int device_id, Card& card) {
-  card = device_id == kAmpereCard ? Card{8, 108} : Card{9, 132};
+  card = {9, 132};
+  for (const OtherCard& other : kOtherCards) {
+    if (other.id == device_id) card = {other.major, other.multiprocessors};
+  }
   return {};
 }
 

@@ -63,9 +63,32 @@ def _products(make):
     return calls
 
 
+def _step(*tensors, path="auto", **options):
+    """A layer of experts, with every gradient."""
+    x, w, w_down, weights, index, dy = tensors
+    inputs = [each.detach().requires_grad_() for each in (x, w, w_down, weights)]
+    y = gf.moe_mlp(*inputs[:3], index, inputs[3], path=path, **options)
+    return [y.detach(), *torch.autograd.grad(y, inputs, dy)]
+
+
+def _layers(make):
+    x, dy = make.normal(ROWS, DEPTH), make.normal(ROWS, DEPTH)
+    w = make.normal(EXPERTS, 2 * WIDTH, DEPTH, sigma=0.05)
+    w_down = make.normal(EXPERTS, DEPTH, WIDTH, sigma=0.05)
+    index = make.integers(ROWS, 2, most=2, dtype=torch.int64) + 2  # the last is no expert's
+    step = functools.partial(_step, x, w, w_down, make.normal(ROWS, 2), index, dy)
+    few = x[:3], w, w_down, index[:3].clone(), make.normal(3, 2)
+    return {
+        "step of experts": step,
+        "step of experts with mma.sync": functools.partial(step, path=TILES[3]),
+        "step of experts in FP8": functools.partial(step, fp8=True),
+        "decoding experts": functools.partial(gf.moe_mlp, *few),
+    }
+
+
 def _all(device):
     make = Maker(device)
-    return _elementwise(make) | _products(make)
+    return _elementwise(make) | _products(make) | _layers(make)
 
 
 FAMILIES = list(_all("cpu"))

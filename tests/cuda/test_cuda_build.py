@@ -25,18 +25,20 @@ def test_the_fast_kernels_move_16_bytes_at_a_time():
         assert set(re.findall(r"\b(?:LDG|STG)\S*", kernel)) == {"LDG.E.128", "STG.E.128"}
 
 
-def test_the_hopper_products_use_its_tensor_cores_and_copy_engine():
+def test_the_hopper_gemms_use_wgmma_and_tma():
     kernels = [
         k
         for k in cuobjdump(LIBRARY, "-sass").split("Function : ")
-        if re.match(r".*linear_kernel<", k)
+        if re.match(r".*gemm_kernel<.*sm90::", k)
     ]
-    assert len(kernels) == 32
+    assert len(kernels) == 48
     for kernel in kernels:
-        assert "UTMALDG.3D.MULTICAST" in kernel
+        assert "UTMALDG.4D.MULTICAST" in kernel
         # The compiler may give up on overlapping them, and then waits after each one.
         multiplies = re.findall(r"[HQ]GMMA.*", kernel)
-        assert 0 < 4 * sum("gsb0" in each for each in multiplies) <= len(multiplies)
+        waits = sum("gsb0" in each for each in multiplies)
+        # A weight's gradient has two more loops, which end an expert's last step early.
+        assert 0 < waits <= len(multiplies) / 4 + 2 * ("tnspA" in kernel)
 
 
 def test_these_kernels_have_passed_on_a_gpu():

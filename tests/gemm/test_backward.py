@@ -65,7 +65,7 @@ def test_any_shape_has_a_path(torch_device, shape, dtype):
     check(Maker(torch_device, dtype), *shape, "silu", "auto")
 
 
-@pytest.mark.parametrize("layout", [None, "halves", "swapped"])
+@pytest.mark.parametrize("layout", [None, "halves", "swapped", "pairs"])
 @pytest.mark.parametrize(
     "shape", [(0, 64, 64), (70, 64, 8), (700, 72, 456), (300, 64, 1152)], ids=str
 )
@@ -100,9 +100,8 @@ def test_sums_row_scales_and_gradients_in_place(torch_device, path, shape, layou
     assert_equal(y, unscaled * factors)
 
 
-@pytest.mark.parametrize("layout", ["pairs", 4])
-def test_interleaved_columns_are_left_to_the_streaming_kernel(torch_device, layout):
-    make = Maker(torch_device)
+def test_blocks_of_columns_are_left_to_the_streaming_kernel(torch_device):
+    make, layout = Maker(torch_device), 4
     dy, w, x = make.integers(300, 64), make.weights(64, 128), make.normal(300, 256)
     assert not gf.which_path(gf.linear_dglu, dy, w, x, act="silu", layout=layout).fused
     wanted = gf.glu_backward(dy @ w, x, act="silu", layout=layout)

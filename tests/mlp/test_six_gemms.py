@@ -45,6 +45,7 @@ class Step:
     def check(self, **options):
         inputs = leaves(*self.tensors)[1]
         x, first, last, weights, bias, down_bias = inputs
+        first, last = first.unbind(), last.unbind()  # indexing would make a whole gradient for each
         y = torch.zeros(self.dy.shape, dtype=torch.float64)
         for expert in range(len(first)):
             token, choice = torch.where(self.index.cpu() == expert)

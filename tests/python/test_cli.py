@@ -18,6 +18,7 @@ from gatefuse import Activation
 from gatefuse._activation import DEFINITIONS
 from gatefuse._cli import (
     _parser,
+    bench,
     check,
     check_layers,
     formula,
@@ -226,6 +227,33 @@ def test_bench_reports_in_three_forms(run, torch_device, tmp_path):
         assert f"{row['times']['eager']['us']:,.1f}" in line
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("flags", "timed"), [([], 2), (["--no-gated"], 2), (["--dtype", "float32"], 0)], ids=str
+)
+def test_bench_times_mma_sync_on_a_card_that_it_is_for(run, monkeypatch, tmp_path, flags, timed):
+    monkeypatch.setattr(measure, "_leaves_mma_sync_unused", lambda device: True)
+    shape = "--width", 256, "--depth", 64, "--tokens", 200, 1
+    files = "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png"
+    status, printed, _ = run("bench", *shape, *files, *flags)
+    rows = json.loads((tmp_path / "a.json").read_text())["results"]
+    assert (status, sum("mma.sync" in row["times"] for row in rows)) == (0, timed)
+    assert ("GATEFUSE_MMA_SYNC=1" in printed) == (timed > 0)
+
+
+@pytest.mark.parametrize(
+    ("forced", "ending"),
+    [
+        ((50, 80), "1.25x to 2.00x as fast as it is now, so setting GATEFUSE_MMA_SYNC=1 pays."),
+        ((50, 125), "pays only in some rows."),
+        ((99, 125), "does not pay."),
+    ],
+)
+def test_bench_says_whether_mma_sync_pays(forced, ending):
+    results = [{"times": {"gatefuse": {"us": 100}, "mma.sync": {"us": time}}} for time in forced]
+    assert bench._advice(results).endswith(ending)
 
 
 def test_bench_writes_through_a_link_and_into_a_pipe(run, tmp_path):

@@ -17,6 +17,7 @@ from gatefuse._cli.terminal import Refusal, Skipped, obstacle, progress, require
 Result = dict[str, Any]
 
 _TOKENS = {"cuda": [1, 512, 8192], "cpu": [1, 64]}
+_NOISE = 1.02
 _PLOT_SUFFIXES = ".png", ".svg", ".pdf"
 
 
@@ -81,16 +82,30 @@ def _line(result: Result) -> dict[str, str]:
     return line
 
 
+def _advice(results: Sequence[Result]) -> str:
+    """Whether to force the mma.sync kernel, if it was timed."""
+    all_times = [result["times"] for result in results if "mma.sync" in result["times"]]
+    gains = [times["gatefuse"]["us"] / times["mma.sync"]["us"] for times in all_times]
+    if not gains:
+        return ""
+    pays = [gain > _NOISE for gain in gains]
+    verdict = "pays" if all(pays) else "pays only in some rows" if any(pays) else "does not pay"
+    return (
+        f"\n\nWith mma.sync, the MLP is {min(gains):.2f}x to {max(gains):.2f}x as fast as it is "
+        f"now, so setting GATEFUSE_MMA_SYNC=1 {verdict}."
+    )
+
+
 def _plot(title: str, results: Sequence[Result], suffix: str) -> bytes:
     figure = require("matplotlib.figure", "--plot").Figure(layout="constrained")
     works = list(dict.fromkeys(result["work"] for result in results))
     figure.set_size_inches(10, 1.6 * len(works) + 0.5)
     figure.suptitle(title, fontsize="medium", wrap=True)
     colours = {"gatefuse": "C0", "eager": "C1", "compiled": "C2", "copy": "0.7"}
-    colours["gatefuse compiled"] = "C9"
+    colours |= {"gatefuse compiled": "C9", "mma.sync": "C4"}
     for axes, work in zip(figure.subplots(len(works) // 2, 2).flat, works, strict=True):
         rows = [result for result in results if result["work"] == work]
-        names = list(rows[0]["times"])
+        names = [name for name in rows[0]["times"] if all(name in row["times"] for row in rows)]
         for index, name in enumerate(names):
             places = [row + (index + 0.5) / (len(names) + 1) for row in range(len(rows))]
             shares = [row["times"][name]["us"] / row["times"]["gatefuse"]["us"] for row in rows]
@@ -145,7 +160,7 @@ def _report(
 ) -> None:
     title = ", ".join(f"{key} {value}" for key, value in setting.items() if value is not None)
     print(f"{title}\nMedians of wall-clock time, Python included.\n")
-    print(table([_line(result) for result in results]), flush=True)
+    print(table([_line(result) for result in results]) + _advice(results), flush=True)
 
     def may_write(path: Path | None) -> bool:
         """The rest of a run that failed is worth less than an earlier one's results."""

@@ -159,7 +159,8 @@ def _checks(name: str) -> Iterator[tuple[str, Callable[[], float]]]:
         yield definition.name, functools.partial(_activation, device, definition)
     for recipe in _RECIPES:
         yield f"{recipe} quantizer", functools.partial(_quantizer, device, recipe)
-    for kernel in (None, "decode", "64x128", "128x128", "128x192") if name == "cuda" else (None,):
+    kernels = ("decode", "64x128", "128x128", "128x192", "mma_sync") if name == "cuda" else ()
+    for kernel in (None, *kernels):
         yield f"{kernel or 'unfused'} product", functools.partial(_product, name, kernel)
     try:
         require("gatefuse.torch", "a layer")

@@ -17,6 +17,7 @@ from gatefuse.torch._onnx import FORMULAS
 Function = Callable[..., Tensor]
 
 _ROUND_MICROSECONDS = 30_000
+_MOST_DECODED_TOKENS = 64
 _SLOW_MICROSECONDS = 2e6  # as a training step of many experts takes on a CPU
 
 
@@ -41,6 +42,23 @@ def _contenders(ours: Function, theirs: Function | None, compile: bool) -> dict[
     if theirs is not None and compile:
         contenders["compiled"] = compiled(theirs)
     return contenders
+
+
+def _leaves_mma_sync_unused(device: str) -> bool:
+    """On the cards that it is for, nobody has measured it, so dense layers take it only if told."""
+    return device == "cuda" and torch.cuda.get_device_capability()[0] != 9
+
+
+def _forced_mlp(mlp: Function, inputs: Sequence[Tensor]) -> dict[str, Function]:
+    """What GATEFUSE_MMA_SYNC=1 would run, where that is something else."""
+    forced = functools.partial(mlp, path=gf.Path(True, "mma_sync"))
+    if len(inputs[0]) <= _MOST_DECODED_TOKENS or not _leaves_mma_sync_unused(inputs[0].device.type):
+        return {}
+    try:
+        forced(*inputs)
+    except ValueError:  # it does not take this type or these sizes
+        return {}
+    return {"mma.sync": forced}
 
 
 def works(workload: Workload, with_layer: bool) -> list[str]:
@@ -80,8 +98,8 @@ def measure(
     def eager_mlp(x: Tensor, *weights: Tensor) -> Tensor:
         return F.linear(eager(*(F.linear(x, w) for w in weights[:-1])), weights[-1])
 
-    def ungated_mlp(x: Tensor, w: Tensor, w_down: Tensor) -> Tensor:
-        return F.linear(gf.linear_act(x, w, act=act), w_down)
+    def ungated_mlp(x: Tensor, w: Tensor, w_down: Tensor, **options: Any) -> Tensor:
+        return F.linear(gf.linear_act(x, w, act=act, **options), w_down)
 
     known = act.name in FORMULAS
     ours: Function = functools.partial(gf.glu if gated else gf.activate, act=act)
@@ -94,9 +112,10 @@ def measure(
     if depth is not None:
         shapes = *[(width, depth)] * planes, (depth, width)
         ours = functools.partial(gf.gated_mlp, act=act) if gated else ungated_mlp
+        inputs = [normal(tokens, depth), *(normal(*each, sigma=each[1] ** -0.5) for each in shapes)]
         yield from both_passes(
-            _contenders(ours, eager_mlp if known else None, compile),
-            [normal(tokens, depth), *(normal(*shape, sigma=shape[1] ** -0.5) for shape in shapes)],
+            _contenders(ours, eager_mlp if known else None, compile) | _forced_mlp(ours, inputs),
+            inputs,
             normal(tokens, depth),
             (0, 0),
         )

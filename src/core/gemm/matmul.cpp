@@ -139,15 +139,16 @@ void run_each_expert(Steps& steps, const PlainGemm& gemm, const Array& d) {
   steps.for_each_expert(gemm.live, gemm.a.values.size(gemm.over_rows ? 1 : 0), run_expert);
 }
 
-bool is_own(const Steps& steps, const PlainGemm& gemm) {
+bool is_own(const Steps& steps, const PlainGemm& gemm, const Array& d) {
   if (gemm.a.scale) return gemm.live || !steps.matmul_has(GF_MATMUL_FP8);
-  return gemm.live.by_offsets() && owns_experts(steps, gemm.a.values.dtype());
+  return gemm.live.by_offsets() &&
+         owns_experts(steps, gemm.a.values.dtype(), gemm.over_rows ? d : gemm.b.values);
 }
 
 }  // namespace
 
 void multiply(Steps& steps, const PlainGemm& gemm, Array& d) {
-  const bool own = d.elements() > 0 && is_own(steps, gemm);
+  const bool own = d.elements() > 0 && is_own(steps, gemm, d);
   if (gemm.more_a && !(own && continues_depth(gemm))) {
     PlainGemm first = gemm;
     first.more_a = first.more_b = {};

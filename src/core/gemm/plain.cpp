@@ -63,14 +63,21 @@ bool suits_tensor_cores(const GemmProblem& problem) {
                               fits(weights, more.weights[0], problem.width, more.depth)));
 }
 
+// These are PyTorch's limits, past which its grouped GEMM gives way to a loop.
+bool suits_grouped_matmul(const Array& stack) {
+  constexpr int64_t kMostExperts = 1022;
+  return stack.size(0) <= kMostExperts && stack.size(1) % 8 == 0 && stack.size(2) % 8 == 0;
+}
+
 }  // namespace
 
-bool owns_experts(const Steps& steps, Dtype dtype) {
+bool owns_experts(const Steps& steps, Dtype dtype, const Array& stack) {
   if (steps.on_cpu() || steps.wishes.path == GF_PATH_UNFUSED) return false;
   // Where ours has not been measured, it only replaces a loop that waits for the device.
   const Card card = steps.card();
   return card.has_wgmma() || card.forces_mma_sync || is_forced(steps.wishes) ||
-         dtype != Dtype::kBF16 || !steps.matmul_has(GF_MATMUL_ALLOCATES);
+         dtype != Dtype::kBF16 || !steps.matmul_has(GF_MATMUL_ALLOCATES) ||
+         (stack && !suits_grouped_matmul(stack));
 }
 
 bool owns_fp8(const Steps& steps) {

@@ -36,8 +36,9 @@ struct PlainGemm {
   Array row_scale;  // like row tokens, only where owns_experts
 };
 
-// Whether our kernel multiplies experts of this type that have row offsets.
-bool owns_experts(const Steps& steps, Dtype dtype);
+// Whether our kernel multiplies experts of this type that have row offsets. Without a `stack` of
+// weights or gradients, the answer is for all shapes.
+bool owns_experts(const Steps& steps, Dtype dtype, const Array& stack = {});
 
 bool owns_fp8(const Steps& steps);
 

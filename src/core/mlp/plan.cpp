@@ -59,7 +59,9 @@ void describe_buffers(const Layer& layer, const Saved& saved, gf_mlp_plan& plan)
 
 bool matmul_allocates_gradients(const Steps& steps, const Layer& layer, const Gradients& wanted) {
   const bool grouped = !steps.on_cpu() && (layer.routed() || layer.sorted.by_offsets()) &&
-                       !owns_experts(steps, layer.dtype());
+                       std::ranges::none_of(kWeightSlots, [&](Slot slot) {
+                         return owns_experts(steps, layer.dtype(), wanted[slot]);
+                       });
   const bool native = layer.dtype() == Dtype::kF32 || steps.matmul_has(GF_MATMUL_HALF);
   const bool whole = layer.layout == GF_LAYOUT_SPLIT || layer.parts().size() == 1;
   const bool alike = std::ranges::all_of(kWeightSlots, [&](Slot slot) {

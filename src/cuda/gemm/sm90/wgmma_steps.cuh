@@ -79,8 +79,8 @@ template <class T, class Stages, class Callback>
 GF_DEVICE void multiply_16_bit(typename T::Sums& sums, Stages& stages, uint32_t steps,
                                const GemmProblem& problem, const Tile& tile, Callback issued) {
   const auto run = [&]<int kTransposed, int kBlocks>() {
-    multiply_blocks<T, kTransposed, kBlocks>(sums, stages, steps, tile.depth,
-                                             problem.gathers(), issued);
+    multiply_blocks<T, kTransposed, kBlocks>(sums, stages, steps, tile.depth, problem.gathers(),
+                                             issued);
   };
   // An expert's last tile often has only a few rows.
   const auto run_live = [&]<int kTransposed>() {
