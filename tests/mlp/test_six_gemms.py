@@ -79,10 +79,11 @@ def test_types_and_sizes_that_tensor_cores_do_not_take(torch_device, dtype, size
     Step(Maker(torch_device, dtype), ROWS, *sizes).check(layout="swapped", transposed=transposed)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("save", ["preact", "input"])
-def test_more_tiles_than_the_card_holds_at_once(torch_device, save):
+def test_more_tiles_than_the_card_holds_at_once(save):
     rows = [(97 * expert) % 300 for expert in range(150)]
-    Step(Maker(torch_device, torch.float16), rows, 400, 264, 392).check(save=save)
+    Step(Maker("cuda", torch.float16), rows, 400, 264, 392).check(save=save)
 
 
 @pytest.mark.parametrize("path", ["auto", TILES[3]])

@@ -5,7 +5,15 @@
 namespace gatefuse {
 namespace {
 
-void call_matmul(Steps& steps, const PlainGemm& gemm, Array& d) {
+// In the forms of gf_gemm.
+struct Operands {
+  Array a;
+  Array b;
+  LiveRows live;
+};
+
+void call_matmul(Steps& steps, const PlainGemm& gemm, const Operands& ready, bool with_bias,
+                 Array& d) {
   const gf_context& context = steps.context();
   if (context.matmul == nullptr) {
     fail(GF_UNSUPPORTED, "context.matmul is null, but this call has a GEMM that gatefuse's own ",
@@ -22,13 +30,13 @@ void call_matmul(Steps& steps, const PlainGemm& gemm, Array& d) {
     return next++;
   };
   const gf_gemm call{.struct_size = sizeof(gf_gemm),
-                     .a = describe(gemm.a.values),
-                     .b = describe(gemm.b.values),
+                     .a = describe(ready.a),
+                     .b = describe(ready.b),
                      .d = describe(d),
                      .accumulate = gemm.accumulate ? 1 : 0,
-                     .row_offsets = gemm.live.by_offsets() ? describe(gemm.live.list) : nullptr,
-                     .from_row_zero = gemm.live.from_row_zero ? 1 : 0,
-                     .bias = describe(gemm.bias),
+                     .row_offsets = ready.live.by_offsets() ? describe(ready.live.list) : nullptr,
+                     .from_row_zero = ready.live.from_row_zero ? 1 : 0,
+                     .bias = with_bias ? describe(gemm.bias) : nullptr,
                      .a_scale = describe(gemm.a.scale),
                      .b_scale = describe(gemm.b.scale),
                      .stream = context.stream};
@@ -72,12 +80,11 @@ Array batch_of(Steps& steps, const Array& rows, const PlainGemm& gemm) {
   return gemm.live.shaped(copy);
 }
 
-// Gives the operands the forms of gf_gemm.
-PlainGemm prepared(Steps& steps, const PlainGemm& gemm, Dtype dtype) {
-  PlainGemm ready = gemm;
-  Array& a = ready.a.values;
-  Array& b = ready.b.values;
-  ready.live = clamped(steps, gemm.live, a.size(gemm.over_rows ? 1 : 0));
+Operands prepared(Steps& steps, const PlainGemm& gemm, Dtype dtype) {
+  Operands ready{gemm.a.values, gemm.b.values,
+                 clamped(steps, gemm.live, gemm.a.values.size(gemm.over_rows ? 1 : 0))};
+  Array& a = ready.a;
+  Array& b = ready.b;
   if (gemm.live.by_counts && gemm.over_rows) {
     a = batch_of(steps, a.transposed(), gemm).transposed();
     b = batch_of(steps, b, gemm);
@@ -106,8 +113,7 @@ void lend(Steps& steps, const PlainGemm& gemm, Array& d) {
   const bool adopts = allocates && !d.placed() && result_dtype == d.dtype();
   if (!adopts) steps.workspace.place(d);
   const Stack::Scope scope(steps.workspace);
-  PlainGemm ready = prepared(steps, gemm, dtype);
-  if (late_bias) ready.bias = {};
+  const Operands ready = prepared(steps, gemm, dtype);
 
   // Where the matmul would copy its own result into d, adding the bias can do that.
   const bool direct = adopts || (result_dtype == d.dtype() && !(allocates && late_bias) &&
@@ -117,14 +123,14 @@ void lend(Steps& steps, const PlainGemm& gemm, Array& d) {
   const LiveRows live = gemm.over_rows ? LiveRows{} : gemm.live;
   if (gemm.accumulate && !direct) steps.copy(d, result, {}, live);
   Array described = *live.shaped(result).for_blas();
-  call_matmul(steps, ready, described);
+  call_matmul(steps, gemm, ready, native_bias, described);
   result.place(described.address());
   if (adopts) d.place(described.address());
   if (!direct || late_bias) steps.copy(result, d, late_bias ? gemm.bias : Array{}, live);
 }
 
 // On the CPU the experts' rows can be read at once, so the matmul sees only plain GEMMs.
-void run_each_expert(Steps& steps, const PlainGemm& gemm, const Array& d) {
+[[gnu::noinline]] void run_each_expert(Steps& steps, const PlainGemm& gemm, const Array& d) {
   const auto run_expert = [&](int64_t expert, int64_t first, int64_t count) {
     const Array& a = gemm.a.values;
     const Array& b = gemm.b.values;
@@ -145,16 +151,19 @@ bool is_own(const Steps& steps, const PlainGemm& gemm, const Array& d) {
          owns_experts(steps, gemm.a.values.dtype(), gemm.over_rows ? d : gemm.b.values);
 }
 
+// Inlined, its copy would lie on the stack under every GEMM.
+[[gnu::noinline]] void multiply_in_two_steps(Steps& steps, const PlainGemm& gemm, Array& d) {
+  PlainGemm first = gemm;
+  first.more_a = first.more_b = {};
+  multiply(steps, first, d);
+  multiply(steps, {gemm.more_a}, {gemm.more_b}, d, gemm.live, {}, true);
+}
+
 }  // namespace
 
 void multiply(Steps& steps, const PlainGemm& gemm, Array& d) {
   const bool own = d.elements() > 0 && is_own(steps, gemm, d);
-  if (gemm.more_a && !(own && continues_depth(gemm))) {
-    PlainGemm first = gemm;
-    first.more_a = first.more_b = {};
-    multiply(steps, first, d);
-    return multiply(steps, {gemm.more_a}, {gemm.more_b}, d, gemm.live, {}, true);
-  }
+  if (gemm.more_a && !(own && continues_depth(gemm))) return multiply_in_two_steps(steps, gemm, d);
   if (own) return steps.workspace.place(d), run_plain(steps, gemm, d);
   const bool no_depth = gemm.a.values.size(1) == 0;
   if (d.elements() > 0 && !no_depth && !(gemm.live && steps.on_cpu())) return lend(steps, gemm, d);

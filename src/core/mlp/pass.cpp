@@ -202,10 +202,16 @@ void Pass::project(const gf_output& hidden, const gf_output* preact, bool zero_d
   if (layer.is_quantized(kWGate) || layer.is_quantized(kWUp) || layer.is_adapted(kWGate) ||
       layer.is_adapted(kWUp))
     return project_with_extras(arguments);
-  if (!layer.fp8) return run_gemm(steps, arguments);
+  layer.fp8 ? project_in_fp8(arguments) : run_gemm(steps, arguments);
+}
 
-  // Each half has blocks of its own, as the backward pass will give it.
-  const Fp8 tokens = quantize_rows(steps, layer, x, live, false);
+// Each half has blocks of its own, as the backward pass will give it.
+void Pass::project_in_fp8(GemmArguments arguments) {
+  gf_options call = *arguments.options;
+  gf_linear_options linear = *arguments.linear;
+  arguments.options = &call;
+  arguments.linear = &linear;
+  const Fp8 tokens = quantize_rows(steps, layer, Array(arguments.x), live, false);
   const Parts parts = layer.parts();
   std::array<Fp8, 2> weights;
   std::array<Array, 2> biases;

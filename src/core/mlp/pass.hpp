@@ -71,7 +71,9 @@ class Pass {
   void multiply_last(const Multiplicand& rows, Direction direction, Array& result,
                      const Array& bias, bool accumulate = false, const Array& row_scale = {});
   void project_in_steps(const GemmArguments& arguments, const Array& preact);
-  void project_with_extras(GemmArguments arguments);
+  // Inlined, their arrays would lie on the stack under every layer.
+  [[gnu::noinline]] void project_with_extras(GemmArguments arguments);
+  [[gnu::noinline]] void project_in_fp8(GemmArguments arguments);
 };
 
 }  // namespace gatefuse::mlp
