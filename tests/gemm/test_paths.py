@@ -1,5 +1,6 @@
 """Asking for a path, forcing one, and the calls that are refused."""
 
+import os
 import re
 
 import pytest
@@ -28,20 +29,23 @@ def test_a_forced_path_is_the_one_that_runs(torch_device, path):
 
 @pytest.mark.gpu
 def test_the_choices_that_matter_most():
-    require("fused", "cuda")
+    require(TILES[2], "cuda")
+    forced = os.environ.get("GATEFUSE_MMA_SYNC") == "1"
+    large = TILES[3 if forced else 2]
 
     def ask(function, *shapes):
         tensors = (torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes)
         return gf.which_path(function, *tensors, act="silu")
 
     assert ask(gf.gated_linear, (1, 2048), (16384, 2048)) == DECODE
-    assert ask(gf.gated_linear, (16384, 2048), (16384, 2048)) == TILES[2]
-    assert ask(gf.linear_dglu, (16384, 2048), (2048, 8192), (16384, 16384)) == TILES[2]
+    assert ask(gf.gated_linear, (16384, 2048), (16384, 2048)) == large
+    assert ask(gf.linear_dglu, (16384, 2048), (2048, 8192), (16384, 16384)) == large
     small = (
         torch.empty(shape, dtype=torch.bfloat16, device="cuda")
         for shape in ((128, 16384), (16384, 256), (128, 256))
     )
-    assert gf.which_path(gf.linear_dact, *small, act="silu", path="fused").depth_slices > 1
+    path = gf.which_path(gf.linear_dact, *small, act="silu", path="fused")
+    assert path == large if forced else path.depth_slices > 1
 
 
 @pytest.mark.gpu
@@ -57,7 +61,7 @@ def test_the_choices_that_matter_most():
     ],
 )
 def test_a_path_that_cannot_run_says_why(shapes, dtype, path, reason):
-    require("fused", "cuda")
+    require(path, "cuda")
     x, w = (torch.zeros(shape, dtype=dtype, device="cuda") for shape in shapes)
     with pytest.raises(ValueError, match=reason):
         gf.gated_linear(x, w, act="silu", path=path)
