@@ -68,7 +68,9 @@ TEST_F(Tiles, AdaptersAreMoreDepth) {
   int turn = 0;
   for (const gf_layout layout : kLayouts) {
     for (const gf_save save : {GF_SAVE_NOTHING, GF_SAVE_PREACT, GF_SAVE_FP8, GF_SAVE_INPUT}) {
-      LayerCase c = adapted_case({kDLCUDA, 0}, ++turn % 3 == 0 ? gf::kBF16 : gf::kF16);
+      // With both of the coarse roundings, the oracle's bounds would be too wide to mean anything.
+      const bool coarse = ++turn % 3 == 0 && save != GF_SAVE_FP8;
+      LayerCase c = adapted_case({kDLCUDA, 0}, coarse ? gf::kBF16 : gf::kF16);
       c.hidden_size = c.outputs = 8;
       c.layout = layout;
       c.save = save;

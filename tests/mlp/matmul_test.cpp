@@ -9,6 +9,12 @@ namespace {
 
 using LentMatmul = OnEachDevice;
 
+LayerCase unfused_case(Form form, DLDevice device) {
+  LayerCase c = full_case(form, device);
+  c.path = GF_PATH_UNFUSED;
+  return c;
+}
+
 TEST_P(LentMatmul, EveryCombinationOfFeatures) {
   for (int64_t features = 0; features <= kAllMatmulFeatures; ++features) {
     for (const Form form : kForms) {
@@ -65,6 +71,7 @@ TEST_P(LentMatmul, MayAllocateTheGradientsOfExpertsWeights) {
         LayerCase c = full_case(form, device(), gf::kBF16);
         c.layout = layout;
         c.transposed = transposed;
+        c.outputs = 24;  // a size that a grouped GEMM takes
         c.features = kAllMatmulFeatures;
         SCOPED_TRACE(c);
         Layer layer(c);
@@ -85,7 +92,7 @@ TEST_P(LentMatmul, MayAllocateTheGradientsOfExpertsWeights) {
 
 TEST_P(LentMatmul, SeesOneDeviceForPinnedOrManagedMemory) {
   for (const Form form : kForms) {
-    Layer layer(full_case(form, device()));
+    Layer layer(unfused_case(form, device()));
     for (GuardedTensor* tensor : {&layer.inputs[kX].value(), &layer.gradients[kWUp].value()})
       tensor->get()->device.device_type = on_cpu() ? kDLCUDAHost : kDLCUDAManaged;
     layer.forward();
@@ -96,7 +103,7 @@ TEST_P(LentMatmul, SeesOneDeviceForPinnedOrManagedMemory) {
 
 TEST_P(LentMatmul, AFailureEndsTheCallAtOnce) {
   for (const Form form : kForms) {
-    Layer layer(full_case(form, device()));
+    Layer layer(unfused_case(form, device()));
     for (const bool backward : {false, true}) {
       SCOPED_TRACE(testing::Message() << layer.c << ", backward " << backward);
       NaiveMatmul& matmul = layer.matmul;

@@ -71,11 +71,7 @@ class ExpertOracle {
   // Returns the preact.
   Matrix forward() {
     Matrix preact = times_transposed(lines(x_), squares(w_preact_));
-    // A GPU's grouped GEMM is fast only in its own type, so there a bias follows the rounding.
-    const bool grouped = c_.device.device_type != kDLCPU && (routed() || c_.form == Form::kSorted);
-    const bool in_bf16 =
-        c_.dtype.code == kDLBfloat && (c_.features & GF_MATMUL_HALF) != 0 && !c_.fp8;
-    if (grouped && in_bf16 && !decodes_) preact = rounded(preact, c_.dtype);
+    if (bias_follows_rounding()) preact = rounded(preact, c_.dtype);
     for (int64_t column = 0; c_.biases && column < preact_width_; ++column) {
       const auto [part, index] = bias_place(column);
       for (int64_t row = 0; row < rows_; ++row)
@@ -128,6 +124,16 @@ class ExpertOracle {
   bool has(Part part) const { return layer_.inputs[part].has_value(); }
   const GuardedTensor& input(Part part) const { return layer_.inputs[part].value(); }
   bool routed() const { return c_.form == Form::kRouted; }
+
+  // A lent grouped GEMM is fast only in its own type. The library's own kernels round once.
+  bool bias_follows_rounding() const {
+    const bool grouped = c_.device.device_type != kDLCPU && (routed() || c_.form == Form::kSorted);
+    const bool in_bf16 =
+        c_.dtype.code == kDLBfloat && (c_.features & GF_MATMUL_HALF) != 0 && !c_.fp8;
+    const bool preferred = (c_.features & GF_MATMUL_ALLOCATES) != 0 && c_.path == GF_PATH_AUTO &&
+                           c_.hidden_size % 8 == 0 && width_ % 8 == 0;
+    return grouped && in_bf16 && !decodes_ && (preferred || c_.path == GF_PATH_UNFUSED);
+  }
 
   // The operands of a GEMM.
   Matrix lines(const Matrix& matrix) const { return c_.fp8 ? through_fp8(matrix, 1) : matrix; }
