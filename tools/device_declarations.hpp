@@ -23,6 +23,9 @@ template <class T>
 T __shfl_sync(unsigned, T, int);
 template <class T>
 T __shfl_xor_sync(unsigned, T, int);
+template <class T>
+T __shfl_up_sync(unsigned, T, unsigned);
+unsigned __byte_perm(unsigned, unsigned, unsigned);
 unsigned __reduce_max_sync(unsigned, unsigned);
 void __syncwarp();
 void __syncthreads();
@@ -35,3 +38,4 @@ float __saturatef(float);
 unsigned __funnelshift_l(unsigned, unsigned, unsigned);
 unsigned __vmaxu2(unsigned, unsigned);
 int atomicMax(int*, int);
+unsigned atomicAdd(unsigned*, unsigned);

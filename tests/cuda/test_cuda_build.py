@@ -17,6 +17,13 @@ def test_no_kernel_spills():
     assert_no_spills(LIBRARY)
 
 
+def test_the_smallest_card_holds_static_and_dynamic_shared_memory_together():
+    spare = 101_376 - (96 << 10)
+    usage = re.findall(r"(\w+_kernel)[<(].*\n.* SHARED:(\d+)", cuobjdump(LIBRARY, "-res-usage"))
+    with_no_dynamic = {"bias_sums_kernel", "column_sums_kernel", "decode_kernel"}
+    assert {name for name, size in usage if int(size) > spare} == with_no_dynamic
+
+
 def test_the_fast_kernels_move_16_bytes_at_a_time():
     kernels = cuobjdump(LIBRARY, "-sass").split("Function : ")
     wide = [k for k in kernels if re.match(r".*elementwise_kernel<.*Fixed.*Vectors<[48], 1>", k)]

@@ -104,7 +104,7 @@ def _call(act: Any, layout: Any, save: Any, transposed: Any, path: Any, **given:
         for name in ("gate_bias", "up_bias")[: 1 + has_up]:
             bias = arrays[name] if name in arrays else jnp.zeros_like(biases[0])
             arrays[name] = jnp.broadcast_to(bias, (*experts, bias.shape[-1]))
-    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined, unused-ignore]
     layer = Layer(spec, save, bool(transposed), path, precision, JAX.context(-1))
     y: Array = _layer.call(layer, arrays)
     return y

@@ -57,6 +57,11 @@ class Sink {
   [[nodiscard]] Codes codes_at(const Lines& lines, const Place& place, int count) const;
   void encode_slowly(const Line& line, std::byte* codes) const;
 
+  // Of the groups of the rows or the band in hand.
+  alignas(kVectorAlignment) std::array<Amax, kMaxGroups + kGroupStep> amaxes_{};
+  alignas(kVectorAlignment) std::array<float, kMaxGroups + kGroupStep> multipliers_{};
+  alignas(kVectorAlignment) std::array<uint32_t, kMaxGroups + kGroupStep> stored_{};
+
   const Quant quant_;
   const Dtype dtype_;
   const QuantizeLoops& loops_;
@@ -66,11 +71,6 @@ class Sink {
   bool ordinary_global_;
   bool large_;
   Amax largest_ = 0;
-
-  // Of the groups of the rows or the band in hand.
-  alignas(kVectorAlignment) std::array<Amax, kMaxGroups + kGroupStep> amaxes_{};
-  alignas(kVectorAlignment) std::array<float, kMaxGroups + kGroupStep> multipliers_{};
-  alignas(kVectorAlignment) std::array<uint32_t, kMaxGroups + kGroupStep> stored_{};
 };
 
 }  // namespace gatefuse::cpu

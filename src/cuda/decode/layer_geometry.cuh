@@ -75,8 +75,9 @@ class LayerLaunch {
 
   // More than a tile of tokens are whole tiles. The batches of a dense layer run side by side.
   void set_batch(uint32_t rows, uint32_t most) {
-    const uint32_t batch =
-        problem_.experts != 0 ? min_of(rows, most) : ceil_div(rows, (rows - 1) / most + 1);
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): every shape takes some tokens
+    const uint32_t batches = (rows - 1) / most + 1;
+    const uint32_t batch = problem_.experts != 0 ? min_of(rows, most) : ceil_div(rows, batches);
     geometry_.batch = batch <= kTileTokens ? batch : round_up<uint32_t>(batch, kTileTokens);
   }
 

@@ -119,7 +119,7 @@ class Mainloop {
 
   template <class WeightLoader>
   GF_DEVICE void multiply(typename T::Sums& sums, const Tile& tile, bool more) const {
-    const uint32_t steps = ceil_div<uint32_t>(more ? problem_.more.depth : tile.depth, kStepDepth);
+    const auto steps = ceil_div<uint32_t>(more ? problem_.more.depth : tile.depth, kStepDepth);
     const auto stage = [&](uint32_t step) { return memory_ + step % kStages * kStageBytes; };
     XLoader x;
     WeightLoader weights;
