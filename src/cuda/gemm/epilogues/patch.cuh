@@ -30,6 +30,7 @@ class Patch {
     if constexpr (kHasStmatrix) {
       ptx::store_matrices(matrices(group), words);
     } else {
+      __syncwarp();  // other lanes may have read these words
       const uint32_t own = chunk(lane_id() / 4, 0) + lane_id() % 4 * 4;
       GF_UNROLL
       for (int i = 0; i < 4; ++i)
