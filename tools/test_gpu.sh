@@ -18,14 +18,15 @@ python -c 'import torch; assert torch.cuda.is_available(), "PyTorch sees no GPU"
 "$1/host_test" --gtest_brief=1
 "$1/gpu_test" --gtest_brief=1
 "$1/../examples/train_mlp"
-OMP_NUM_THREADS=2 python -m pytest -q -n "$(($(nproc) * 3 / 4 + 1))" --tb=short --show-capture=no \
+cores=$(env -u OMP_NUM_THREADS nproc) # which would otherwise answer with that
+OMP_NUM_THREADS=2 python -m pytest -q -n "$((cores * 3 / 4 + 1))" --tb=short --show-capture=no \
   --disable-warnings -p no:benchmark
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose edges the tools know.
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
     python -m pytest -q --devices=cuda -p no:benchmark -k "$2" $3 --tb=line |
-    awk '/^=====/ && shown++ < 20 || /ERROR SUMMARY|passed|failed/'  | sed "s/^/$1: /"
+    awk '/=====/ && shown++ < 20 || /SUMMARY|passed|failed/' | sed "s/^/$1: /"
 }
 kernels="tests/elementwise tests/quantize"
 six_gemms="test_every_kernel and not unfused and dtype0"
