@@ -52,8 +52,8 @@ def _layer_times(suites: Suites) -> dict[str, Panel]:
     for model, shape in (("Llama-3-8B", "8192x4096x14336"), ("Qwen3-0.6B", "32768x1024x3072")):
         title = f"Training {model}'s MLP\n{int(shape.split('x')[0]):,} tokens, BF16, H100"
         panels[title] = _training(_select(suites["mlp"], shape=shape))
-    panels["Training Qwen3-30B-A3B's experts\n8,192 tokens, BF16, H100"] = _training(
-        _select(suites["moe"], model="Qwen3-30B", tokens="8192", routing="random")
+    panels["Training Qwen3-30B-A3B's experts\n32,768 tokens, BF16, H100"] = _training(
+        _select(suites["moe"], model="Qwen3-30B", tokens="32768")
     )
     for model, device, suite, labels in (
         ("Llama-3-8B's MLP", "H100", "decode-mlp", dict(layer="4096x14336", weights="BF16")),
@@ -69,7 +69,7 @@ def _layer_times(suites: Suites) -> dict[str, Panel]:
 def _draw_layers(figure: Figure, panels: dict[str, Panel]) -> None:
     columns = 2 if len(panels) == 4 else 3
     rows, most = -(-len(panels) // columns), max(map(len, panels.values()))
-    figure.set_size_inches(11, 2.3 * rows)
+    figure.set_size_inches(12, 2.3 * rows)
     figure.suptitle("Microseconds for a whole layer. Shorter is faster.")
     for index, (title, times) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
