@@ -208,8 +208,9 @@ class Backward {
     return result;
   }
 
-  void through_activation(const Array& preact, const Array& hidden, const Array& bias_sums,
-                          const Array& row_sums) {
+  // Inlined, its arrays would lie on the stack under the GEMM that recomputes gate and up.
+  [[gnu::noinline]] void through_activation(const Array& preact, const Array& hidden,
+                                            const Array& bias_sums, const Array& row_sums) {
     const LiveRows& live = pass_.live;
     const Array gate = live.shaped(preact);
     const Array dgate = live.shaped(dpreact_);
