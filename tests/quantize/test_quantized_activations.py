@@ -98,6 +98,24 @@ def test_inputs_that_arrive_quantized(guarded, options, backward):
         check_case(guarded, case, [dict(recipe="block", columnwise=True)])
 
 
+@DIRECTIONS
+@pytest.mark.parametrize("layout", ["halves", "swapped", "split"])
+@pytest.mark.parametrize(
+    "experts", [ALL_ROWS, Experts(offsets=(3, 8, 8, 143))], ids=["all", "some"]
+)
+def test_gate_and_up_as_an_fp8_layer_saves_them(guarded, experts, layout, backward):
+    case = Case(
+        (147, 256),
+        backward,
+        layout=layout,
+        experts=experts,
+        row_scale=experts is not ALL_ROWS,
+        also=("drow_scale",) if backward and experts is not ALL_ROWS else (),
+        x_quant=dict(recipe="block"),
+    )
+    check_case(guarded, case, [dict(recipe="block", columnwise=True, scale_layout="mn_major")])
+
+
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("layout", ["halves", "split", "pairs"])
 @pytest.mark.parametrize("arriving", [None, GROUPED[0]])

@@ -3,6 +3,7 @@
 
 #include "core/elementwise/layout.hpp"
 #include "core/quantize/quant_arguments.hpp"
+#include "core/quantize/rows.hpp"
 
 namespace gatefuse {
 
@@ -20,6 +21,11 @@ struct Arguments {
   const gf_output* dgate = nullptr;
   const gf_output* dup = nullptr;
   const gf_options* options = nullptr;
+  // The rest are for a layer that quantizes.
+  bool stacked = false;  // `gate` is as with row_counts, but all of its rows are live
+  // On a GPU, these pick each row of `gate`, which itself repeats the first of them.
+  RowTokens row_tokens;
+  int64_t token_bytes = 0;  // from one to the next
 };
 
 struct Call {

@@ -47,17 +47,6 @@ struct Factors {
   GF_INLINE bool differ_by_row() const { return line_shift == 0 && line_stride != 0; }
 };
 
-// The token of each sorted row. They come from a table that the caller has held, so each is
-// checked.
-struct RowTokens {
-  const uint32_t* list = nullptr;
-  uint32_t tokens = 0;
-
-  GF_INLINE explicit operator bool() const { return tokens != 0; }
-  GF_INLINE uint32_t clamped(uint32_t token) const { return min_of(token, tokens - 1); }
-  GF_INLINE uint32_t of(uint32_t row) const { return tokens != 0 ? clamped(list[row]) : row; }
-};
-
 struct Factor : Plane {
   Dtype dtype = Dtype::kBF16;
   bool transposed = false;  // it is not K-major: the depth runs down its rows
@@ -108,7 +97,7 @@ struct Experts {
   // Workspace, which the first kernel fills.
   TileList* list = nullptr;
   uint32_t* first_tiles = nullptr;  // [count + 1]: the row tiles before each
-  Tile* tiles = nullptr;            // in pairs
+  Tile* tiles = nullptr;            // in pairs, and then a pair of none
 
   GF_INLINE explicit operator bool() const { return counts != nullptr || offsets != nullptr; }
 

@@ -36,15 +36,16 @@ void read_sizes(const Call& call, QuantizeProblem& problem) {
   problem.rows.count = problem.rows.capacity = y.rows();
 }
 
-void read_experts(QuantizeArguments& arguments) {
+void read_experts(QuantizeArguments& arguments, bool stacked) {
   const Tensor& reference = arguments.call.reference();
   Rows& rows = arguments.problem.rows;
   const ExpertList list =
       read_expert_list(arguments.call.options, arguments.reader, arguments.ledger);
-  rows.experts = list.experts;
+  rows.experts = stacked ? reference.shape.sizes[0] : list.experts;
   rows.counts = list.counts;
   rows.offsets = list.offsets;
-  if (rows.counts != nullptr) rows.capacity = capacity_of(reference, rows.experts);
+  rows.stacked = stacked || rows.counts != nullptr;
+  if (rows.stacked) rows.capacity = capacity_of(reference, rows.experts);
   // Even without rows there is a tile, so that the global scale gets written.
   rows.tiles_per_expert = Divisor(std::max(ceil_div(rows.capacity, kTile), 1U));
   rows.tiles = rows.experts * rows.tiles_per_expert.value();
@@ -123,17 +124,19 @@ void check_overlap(QuantizeArguments& arguments) {
   planning ? arguments.ledger.check_each_output() : arguments.ledger.check_overlap();
 }
 
-QuantizeProblem quantize_problem(const Call& call, TensorReader& reader,
+QuantizeProblem quantize_problem(const Arguments& given, const Call& call, TensorReader& reader,
                                  const gf_context& context) {
   QuantizeProblem problem;
   QuantizeArguments arguments{call, reader, problem};
   read_sizes(call, problem);
-  read_experts(arguments);
+  read_experts(arguments, given.stacked);
   read_inputs(arguments);
   read_outputs(arguments);
   read_columnwise_offsets(arguments);
   read_side_tensors(arguments);
   merge_row_dims(call.reference().shape, problem);
+  problem.gathered = given.row_tokens;
+  if (problem.gathered) problem.x[kGateHalf].row_strides[0] = given.token_bytes;
 
   problem.workspace_bytes = assign_workspace(problem, nullptr);
   if (problem.workspace_bytes > 0 && !reader.planning()) {
@@ -151,7 +154,7 @@ QuantizeProblem quantize_problem(const Call& call, TensorReader& reader,
 size_t run_call(const Arguments& arguments, TensorReader& reader, const gf_context& context) {
   const Call call = read_call(arguments, reader);
   if (call.needs_rows()) {
-    const QuantizeProblem problem = quantize_problem(call, reader, context);
+    const QuantizeProblem problem = quantize_problem(arguments, call, reader, context);
     if (!reader.planning()) submit(&Backend::quantize, problem, reader.device(), context);
     return problem.workspace_bytes;
   }

@@ -40,7 +40,8 @@ struct Sweep {
 };
 
 inline bool needs_tiles(const QuantizeProblem& problem) {
-  return problem.outputs[0].columnwise || problem.quant.square() || problem.has_sums();
+  return problem.outputs[0].columnwise || problem.quant.square() || problem.has_sums() ||
+         problem.gathered;
 }
 
 // Whether each group of scales, and each run of 16 values, lies within one of the two planes.

@@ -169,6 +169,7 @@ struct QuantizeProblem {
 
   // A packed tensor stands in both halves.
   Input x[2];
+  RowTokens gathered;  // if set, x holds tokens, and these pick each row's. Only on a GPU
   Input dy;
   Bias bias[2];
   Matrix row_scale;

@@ -35,7 +35,7 @@ Geometry geometry_of(const Shape& values, bool columnwise, const Quant& quant, c
          "128 x 128 blocks cannot go with row_offsets: a block of rows would span two experts. ",
          "Use row_counts, or 1 x 128 blocks.");
   }
-  const bool stacked = rows.counts != nullptr;
+  const bool stacked = rows.stacked;
   const int64_t width = values.width();
   Geometry geometry{values,
                     {stacked ? rows.experts : 1, rows.capacity, width},
@@ -70,7 +70,7 @@ Lines lines_of(const Tensor& tensor, const Rows& rows) {
     }
     if (!last) lines_inside *= shape.sizes[axis];
   }
-  if (rows.counts != nullptr) lines.expert_stride = lines.line_stride * shape.sizes[1];
+  if (rows.stacked) lines.expert_stride = lines.line_stride * shape.sizes[1];
   return lines;
 }
 

@@ -22,6 +22,17 @@ struct alignas(16) RowTile {
   uint8_t unused = 0;  // in place of padding, so that every byte of the table is written
 };
 
+// The token of each sorted row. They come from a table that the caller has held, so each is
+// checked.
+struct RowTokens {
+  const uint32_t* list = nullptr;
+  uint32_t tokens = 0;
+
+  GF_INLINE explicit operator bool() const { return tokens != 0; }
+  GF_INLINE uint32_t clamped(uint32_t token) const { return min_of(token, tokens - 1); }
+  GF_INLINE uint32_t of(uint32_t row) const { return tokens != 0 ? clamped(list[row]) : row; }
+};
+
 // Some adjacent columns of one row.
 struct Site {
   uint32_t expert;
@@ -37,9 +48,10 @@ struct Site {
 struct Rows {
   uint32_t count = 0;
   uint32_t experts = 1;
-  uint32_t capacity = 0;  // rows for each expert with `counts`, otherwise all of them
+  uint32_t capacity = 0;  // rows for each expert if they are stacked, otherwise all of them
   uint32_t tiles = 0;
   Divisor tiles_per_expert;
+  bool stacked = false;  // each expert has a matrix, of which any counts say how much is live
   const int32_t* counts = nullptr;
   const int32_t* offsets = nullptr;
   RowTile* table = nullptr;           // with offsets; filled before the first sweep
@@ -62,8 +74,8 @@ struct Rows {
   // At most `most` columns, and none from `end` on.
   GF_INLINE Site site(const RowTile& tile, uint32_t row, uint32_t column, uint32_t end,
                       int most) const {
-    // With counts, each expert has scales of its own, whose lines start from zero.
-    const uint32_t first_line = counts != nullptr ? tile.position : tile.first_row;
+    // Stacked experts each have scales of their own, whose lines start from zero.
+    const uint32_t first_line = stacked ? tile.position : tile.first_row;
     return {tile.expert,      tile.first_row + row,
             first_line + row, tile.position + row,
             column,           row < tile.live ? count_within(column, end, most) : 0};

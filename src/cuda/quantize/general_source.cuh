@@ -14,6 +14,7 @@ class GeneralSource {
   using HeldType = Fixed<Dtype::kF32>;
   static constexpr bool kGeneral = true;
   static constexpr bool kSides = true;
+  static constexpr bool kBiases = true;
   static constexpr int kRowBlocks = kDirection == Direction::kForward ? 2 : 1;
   static constexpr int kTileBlocks = kRowBlocks;
   static constexpr int kScratchBytes = 0;
@@ -107,7 +108,7 @@ class GeneralSource {
   static GF_DEVICE void fetch(const QuantizeProblem& problem, const Input& input, const Site& site,
                               const uint32_t* columns, float* values) {
     if (!input) return;
-    const std::byte* const row = problem.row_of(input, site.row);
+    const std::byte* const row = problem.row_of(input, problem.gathered.of(site.row));
     const int64_t stride = input.column_stride;
     if (input.dtype == Dtype::kF32) return fetch_as<uint32_t>(row, stride, 0, columns, values);
     if (is_plain(input.dtype)) return fetch_as<uint16_t>(row, stride, 0, columns, values);

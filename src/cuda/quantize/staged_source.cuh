@@ -17,6 +17,7 @@ class StagedSource {
   static constexpr bool kForward = kDirection == Direction::kForward;
   static constexpr bool kGeneral = false;
   static constexpr bool kSides = false;
+  static constexpr bool kBiases = false;
   static constexpr int kRingSteps = kForward ? 4 : 2;  // what the held values leave room for
   static constexpr int kScratchBytes = kRingSteps * kQuantizeThreads * 16;
   // The blocks that should share a multiprocessor, which caps a kernel's registers.
@@ -30,13 +31,17 @@ class StagedSource {
   static bool fits(const QuantizeProblem& problem) {
     const bool sides = !problem.quant || problem.bias[0] || problem.bias[1] || problem.row_scale ||
                        problem.y || problem.has_sums();
-    return !sides && VectorSource<kDirection, kDtype>::fits(problem);
+    return !sides && VectorSource<kDirection, kDtype>::has_vectors(problem);
   }
 
   GF_DEVICE StagedSource(const QuantizeProblem& problem, const Walk& walk,
                          const HeldPieces<HeldType>& held)
       : ringed_(kForward ? Cursor<>::of_half(problem, kUpHalf, walk)
                          : Cursor<>::of_dy(problem, walk)) {
+    if (kForward && problem.gathered) {
+      gather(problem, walk, held);
+      return;
+    }
     Cursor<> gate = Cursor<>::of_half(problem, kGateHalf, walk);
     Cursor<> up = Cursor<>::of_half(problem, kUpHalf, walk);
     const auto ask_for_held = [&](int step) {
@@ -71,6 +76,27 @@ class StagedSource {
 
   static GF_DEVICE Piece piece_at(const std::byte* address) {
     return *reinterpret_cast<const Piece*>(address);
+  }
+
+  // Such a call goes by tiles, and has no up. All that it needs is the first group of copies.
+  static GF_DEVICE void gather(const QuantizeProblem& problem, const Walk& walk,
+                               const HeldPieces<HeldType>& held) {
+    constexpr int kSteps = kTile * kTile / kPiece / kQuantizeThreads;
+    const Input& x = problem.x[kGateHalf];
+    uint32_t tokens[kSteps];
+    GF_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      tokens[step] =
+          step < walk.live_steps ? problem.gathered.list[walk.first.row + step * walk.row_step] : 0;
+    }
+    GF_UNROLL
+    for (int step = 0; step < kSteps && step < walk.live_steps; ++step) {
+      const uint32_t token = problem.gathered.clamped(tokens[step]);
+      ptx::copy_async(held.address(0, step),
+                      x.data + Cursor<>::offset(x, token, walk.first.column));
+    }
+    GF_UNROLL
+    for (int step = 0; step < kRingSteps; ++step) ptx::commit_copies();
   }
 
   static GF_DEVICE std::byte* ring_slot(uint32_t step) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "cuda/quantize/rows_kernel.cuh"
+#include "cuda/quantize/saved_source.cuh"
 #include "cuda/quantize/staged_source.cuh"
 #include "cuda/quantize/tile_kernel.cuh"
 #include "cuda/quantize/vector_source.cuh"
@@ -57,7 +59,7 @@ cudaError_t launch_rows(const QuantizeProblem& problem, const Sweep& sweep, cons
                                 shape.lane_shift,
                                 shape.steps,
                                 Divisor(shape.segments),
-                                Divisor(problem.rows.counts != nullptr ? problem.rows.experts : 1),
+                                Divisor(problem.rows.stacked ? problem.rows.experts : 1),
                                 Divisor(blocks_per_tile),
                                 problem};
   return launch(rows_kernel<kDirection, Source>, arguments,
@@ -69,6 +71,8 @@ cudaError_t launch_rows(const QuantizeProblem& problem, const Sweep& sweep, cons
 // column-wise scales. If a row of tiles moves too much data, those leave L2 half written, so there
 // the tiles are taken in bands of sixteen rows ("quant" benchmark).
 inline int choose_band_shift(const QuantizeProblem& problem, const Sweep& sweep) {
+  // Experts share their tokens, of which only a strip of columns fits into L2.
+  if (problem.gathered) return std::bit_width(problem.rows.tiles - 1);
   const bool scattered = problem.outputs[0].columnwise && problem.quant.has_groups() &&
                          problem.quant.scale_layout == GF_SCALES_COMPACT;
   const bool large = sweep.column_tiles() * sweep.planes >= 128 && problem.rows.tiles >= 16;
@@ -86,7 +90,7 @@ cudaError_t launch_tiles(const QuantizeProblem& problem, const Sweep& sweep, con
   return launch(tile_kernel<kDirection, Source>, arguments,
                 dim3(round_up(problem.rows.tiles, 1U << band_shift) * column_tiles),
                 kQuantizeThreads, queue,
-                held_bytes + (problem.has_sums() ? 2 * kColumnSumBytes : 0));
+                held_bytes + (Source::kBiases && problem.has_sums() ? 2 * kColumnSumBytes : 0));
 }
 
 // Sets `last` to the last sweep.
@@ -101,8 +105,11 @@ cudaError_t launch_sweeps(const QuantizeProblem& problem, const Queue& queue, Sw
   // Two planes of FP32 would not fit in shared memory.
   last = for_each_sweep(problem, !Source::kGeneral, kHeldValues, [&](const Sweep& sweep) {
     if (status != cudaSuccess) return;
-    status = sweep.tiles ? launch_tiles<kDirection, Source>(problem, sweep, queue)
-                         : launch_rows<kDirection, Source>(problem, sweep, queue);
+    if constexpr (Source::kRowBlocks > 0) {
+      if (!sweep.tiles)
+        return void(status = launch_rows<kDirection, Source>(problem, sweep, queue));
+    }
+    status = launch_tiles<kDirection, Source>(problem, sweep, queue);
   });
   return status;
 }
@@ -123,8 +130,8 @@ cudaError_t sweep_with_best_source(const QuantizeProblem& problem, const Queue& 
   return sweep_with_first_fit<
       kDirection, StagedSource<kDirection, Dtype::kBF16>, StagedSource<kDirection, Dtype::kF16>,
       VectorSource<kDirection, Dtype::kBF16>, VectorSource<kDirection, Dtype::kF16>,
-      VectorSource<kDirection, Dtype::kBF16, true>, GeneralSource<kDirection> >(problem, queue,
-                                                                                last);
+      SavedSource<kDirection>, VectorSource<kDirection, Dtype::kBF16, true>,
+      GeneralSource<kDirection> >(problem, queue, last);
 }
 
 }  // namespace gatefuse::cuda

@@ -64,13 +64,18 @@ class VectorSource {
  public:
   using HeldType = Fixed<kDtype>;  // the type that holds a rounded result exactly
   static constexpr bool kGeneral = false;
-  static constexpr bool kSides = true;  // biases, row scales, sums and plain outputs
+  static constexpr bool kSides = true;   // row scales, their gradients, and plain outputs
+  static constexpr bool kBiases = true;  // and their gradients
   static constexpr int kScratchBytes = 0;
   // The blocks that should share a multiprocessor, which caps a kernel's registers.
   static constexpr int kRowBlocks = kDirection == Direction::kForward ? 3 : 2;
   static constexpr int kTileBlocks = kRowBlocks;
 
   static bool fits(const QuantizeProblem& problem) {
+    return !problem.gathered && has_vectors(problem);
+  }
+
+  static bool has_vectors(const QuantizeProblem& problem) {
     const auto aligned = [](const std::byte* data, int64_t stride, int bytes) {
       return (reinterpret_cast<uintptr_t>(data) | stride) % bytes == 0;
     };

@@ -28,7 +28,8 @@ struct PendingCopies {
     void* target;
     const void* source;
     int group;
-    size_t bytes = 16;  // the rest become zeros
+    size_t size;
+    size_t bytes = size;  // the rest become zeros
   };
 
   std::deque<Copy> copies;
@@ -37,11 +38,12 @@ struct PendingCopies {
 
 inline PendingCopies pending_copies[1024];
 
-inline void copy_async(void* target, const void* source) {
-  require_aligned(target, 16);
-  require_aligned(source, 16);
+template <int kBytes = 16>
+void copy_async(void* target, const void* source) {
+  require_aligned(target, kBytes);
+  require_aligned(source, kBytes);
   PendingCopies& own = pending_copies[threadIdx.x];
-  own.copies.push_back({target, source, own.groups});
+  own.copies.push_back({target, source, own.groups, kBytes});
 }
 
 inline void commit_copies() { ++pending_copies[threadIdx.x].groups; }
@@ -51,7 +53,7 @@ void wait_for_copies() {
   auto& [copies, groups] = pending_copies[threadIdx.x];
   for (; !copies.empty() && copies.front().group < groups - kPending; copies.pop_front()) {
     const auto& copy = copies.front();
-    std::memset(copy.target, 0, 16);
+    std::memset(copy.target, 0, copy.size);
     if (copy.bytes > 0) std::memcpy(copy.target, copy.source, copy.bytes);
   }
 }
