@@ -38,4 +38,5 @@ float __saturatef(float);
 unsigned __funnelshift_l(unsigned, unsigned, unsigned);
 unsigned __vmaxu2(unsigned, unsigned);
 int atomicMax(int*, int);
-unsigned atomicAdd(unsigned*, unsigned);
+template <class T>
+T atomicAdd(T*, T);

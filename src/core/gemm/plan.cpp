@@ -79,7 +79,7 @@ size_t assign_workspace(GemmProblem& problem, std::byte* workspace) {
   if (Experts& experts = problem.experts) {
     arena.take(experts.list, 1);
     arena.take(experts.first_tiles, experts.count + 1);
-    arena.take(experts.tiles, size_t{2} * problem.pairs);
+    arena.take(experts.tiles, size_t{2} * problem.pairs + 2);
   }
   if (problem.depth_slices > 1) {
     const TileShape shape = problem.tile_shape();

@@ -39,6 +39,10 @@ struct alignas(16) Tile {
   uint32_t first_depth;
   uint32_t depth;
   uint32_t shares_weights;  // then its pair is two tiles high, and otherwise two wide
+
+  // A pair of these ends a list.
+  static GF_INLINE Tile none() { return {.rows = ~0U}; }
+  GF_INLINE explicit operator bool() const { return rows != ~0U; }
 };
 
 struct TileIndex {

@@ -45,6 +45,7 @@ class Lister {
     experts_.first_tiles[experts_.count] = row_tiles;
     experts_.list->pairs = late_pairs;
     experts_.list->taken = 0;
+    experts_.tiles[2 * late_pairs] = experts_.tiles[2 * late_pairs + 1] = Tile::none();
   }
 
  private:

@@ -6,6 +6,12 @@
 
 namespace gatefuse::cuda {
 
+GF_DEVICE Tile uniform(const Tile& tile) {
+  return {uniform(tile.first_row),    uniform(tile.rows),          uniform(tile.row_tile),
+          uniform(tile.first_column), uniform(tile.expert),        uniform(tile.first_depth),
+          uniform(tile.depth),        uniform(tile.shares_weights)};
+}
+
 // Experts divide the rows, so every tile has the whole depth.
 template <class T>
 class RowTiles {
@@ -21,12 +27,10 @@ class RowTiles {
   }
 
   GF_DEVICE Tile at(uint32_t pair, uint32_t rank) const {
-    if (listed()) {
-      const Tile tile = problem_.experts.tiles[2 * pair + rank];
-      return {uniform(tile.first_row),    uniform(tile.rows),          uniform(tile.row_tile),
-              uniform(tile.first_column), uniform(tile.expert),        uniform(tile.first_depth),
-              uniform(tile.depth),        uniform(tile.shares_weights)};
-    }
+    return listed() ? uniform(problem_.experts.tiles[2 * pair + rank]) : scheduled(pair, rank);
+  }
+
+  GF_DEVICE Tile scheduled(uint32_t pair, uint32_t rank) const {
     const Divisor& columns = problem_.column_tiles;
     const TileIndex index =
         Schedule{problem_.row_tiles, columns.value()}.at(pair, rank, columns.divide(pair));

@@ -42,32 +42,19 @@ __device__ __forceinline__ void arrive_and_expect(uint32_t barrier, uint32_t byt
                : "memory");
 }
 
+// The same, at that address in the block `rank` of the cluster.
+__device__ __forceinline__ void arrive_and_expect_in_block(uint32_t barrier, uint32_t bytes,
+                                                           uint32_t rank) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %2;"
+      " mbarrier.arrive.expect_tx.shared::cluster.b64 _, [remote], %1; }" ::"r"(barrier),
+      "r"(bytes), "r"(rank)
+      : "memory");
+}
+
 // Counts as one arrival, once this thread's earlier cp.async copies are complete.
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-// Stores a word in the block `rank` of the cluster. Once it is there, that counts as one arrival.
-__device__ __forceinline__ void send_to_block(uint32_t address, uint32_t word, uint32_t barrier,
-                                              uint32_t rank) {
-  asm volatile(
-      "{ .reg .b32 target, remote; mapa.shared::cluster.u32 target, %0, %3;"
-      " mapa.shared::cluster.u32 remote, %2, %3;"
-      " mbarrier.arrive.expect_tx.shared::cluster.b64 _, [remote], 4;"
-      " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [target], %1, [remote]; }" ::
-          "r"(address),
-      "r"(word), "r"(barrier), "r"(rank)
-      : "memory");
-}
-
-// As wait_for_phase, for what another block of the cluster has sent.
-__device__ __forceinline__ void wait_for_sent(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{ .reg .pred ended; AGAIN:"
-      " mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], %1;"
-      " @!ended bra AGAIN; }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
 }
 
 // Returns once the latest phase with this parity has ended. On a new barrier, parity 1 has.

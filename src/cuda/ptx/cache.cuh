@@ -1,4 +1,4 @@
-// Stores with a hint for L2.
+// Hints for the caches.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,10 @@ __device__ __forceinline__ void store_evict_last(void* address, uint32_t value) 
     asm volatile("st.global.L2::cache_hint.b8 [%0], %1, %2;" ::"l"(address), "r"(value), "l"(policy)
                  : "memory");
   }
+}
+
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 }  // namespace gatefuse::ptx

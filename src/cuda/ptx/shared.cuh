@@ -9,12 +9,6 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-__device__ __forceinline__ uint32_t load_shared_word(uint32_t address) {
-  uint32_t word;
-  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  return word;
-}
-
 __device__ __forceinline__ void load_shared_floats(uint32_t address, float (&values)[2]) {
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
                : "=f"(values[0]), "=f"(values[1])
@@ -41,6 +35,21 @@ __device__ __forceinline__ void copy_if(uint32_t target, const void* source, boo
       " cp.async.cg.shared.global.L2::128B [%0], [%1], 16, dead; }" ::"r"(target),
       "l"(source), "r"(static_cast<uint32_t>(live))
       : "memory");
+}
+
+__device__ __forceinline__ void copy_word(uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
+__device__ __forceinline__ void load_shared_pair(uint32_t address, uint32_t& low, uint32_t& high) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(low), "=r"(high)
+               : "r"(address)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_shared_pair(uint32_t address, uint32_t low, uint32_t high) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(low), "r"(high) : "memory");
 }
 
 __device__ __forceinline__ void load_shared_vector(uint32_t address, uint32_t* words) {

@@ -105,7 +105,8 @@ inline uint32_t __vimin3_u16x2(uint32_t a, uint32_t b, uint32_t c) {
   return __viaddmin_u16x2(__viaddmin_u16x2(a, 0, b), 0, c);
 }
 inline void atomicMax(int* target, int value) { *target = std::max(*target, value); }
-inline uint32_t atomicAdd(uint32_t* target, uint32_t value) {
+template <class T>
+T atomicAdd(T* target, T value) {
   return std::exchange(*target, *target + value);
 }
 

@@ -10,17 +10,15 @@ template <class T>
 class ActivationEpilogue {
   // A piece is what a warp activates and stores at a time: with FP8, the values of one scale.
   static constexpr int kPieceColumns = T::kFp8 ? kScaleDepth : T::kColumns / 2;
-  static constexpr int kPatchColumns = kPieceColumns == 96 ? 32 : kPieceColumns;
-  static constexpr int kPatches = kPieceColumns / kPatchColumns;
+  static constexpr int kSentColumns = T::kFp8 ? T::kPatchColumns : kPieceColumns;  // at a time
   static constexpr int kPieceWords = kPieceColumns / 4;  // of a thread, for each half
   static constexpr int kPiecesAcross = T::kFeatures / kPieceColumns;
   static constexpr int kPieces = T::kBlocks * kPiecesAcross;
   static constexpr int kHalves = T::kGated ? 2 : 1;
   using Piece = uint32_t[kHalves * kPieceWords];
-  using Results = Patch<kPatchColumns, T::kHasStmatrix>;
 
  public:
-  static constexpr int kScratchBytes = kPatches * Results::kBytes;
+  static constexpr int kScratchBytes = kWarpRows * kSentColumns * 2;
 
   GF_DEVICE explicit ActivationEpilogue(const GemmProblem& problem) : problem_(problem) {}
 
@@ -40,14 +38,14 @@ class ActivationEpilogue {
     }
     GF_NO_UNROLLING
     for (int half = 0; half < kHalves && problem_.results[kGateHalf]; ++half) {
-      store(problem_.results[half], pieces, tile, worker, [&](Piece& words, Spot& spot) {
+      store(half, pieces, tile, worker, [&](Piece& words, Spot& spot) {
         if (interleaved()) spot = spot.interleaved().after(half * kPieceColumns);
         GF_UNROLL
         for (int word = 0; word < kPieceWords; ++word)
           words[word] = half == kGateHalf ? words[word] : words[(kHalves - 1) * kPieceWords + word];
       });
     }
-    store(problem_.results[kActivated], pieces, tile, worker, [&](Piece& words, Spot spot) {
+    store(kActivated, pieces, tile, worker, [&](Piece& words, Spot spot) {
       if constexpr (T::kGated) {
         if (interleaved()) separate(words);
       }
@@ -97,11 +95,8 @@ class ActivationEpilogue {
 
   // prepare(words, spot) leaves what is to be stored in place of a piece's gates.
   template <class Worker, class Prepare>
-  GF_DEVICE void store(const Result& result, const Piece (&pieces)[kPieces], const Tile& tile,
+  GF_DEVICE void store(int index, const Piece (&pieces)[kPieces], const Tile& tile,
                        const Worker& worker, Prepare prepare) const {
-    const auto patch = [&](int index) {
-      return Results(worker.scratch() + index * Results::kBytes);
-    };
     GF_NO_UNROLLING
     for (uint32_t piece = 0; piece < kPieces; ++piece) {
       Spot spot = spot_of(problem_, tile, worker.first_row(piece / kPiecesAcross),
@@ -110,18 +105,19 @@ class ActivationEpilogue {
       Piece words;
       fetch_piece<0>(pieces, piece, words);
       prepare(words, spot);
-      GF_UNROLL
-      for (int group = 0; group < kPieceColumns / 16; ++group)
-        patch(group * 16 / kPatchColumns).put(group % (kPatchColumns / 16), words + 4 * group);
       if constexpr (T::kFp8) {
-        if (result.quant) {
-          QuantizedStore<T::kDtype>(patch(0), spot).run(result, problem_.experts, tile.expert);
+        if (const Result& result = problem_.results[index]; result.quant) {
+          using Store = QuantizedStore<T::kDtype>;
+          worker.sender.wait();
+          Store(words, spot)
+              .run(typename Store::Bytes(worker.scratch()), result, problem_.experts, tile.expert);
           continue;
         }
       }
       GF_UNROLL
-      for (int index = 0; index < kPatches; ++index)
-        patch(index).store(result, spot.after(index * kPatchColumns));
+      for (int first = 0; first < kPieceColumns; first += kSentColumns)
+        send_piece<T, kSentColumns / T::kPatchColumns>(words + first / 4, index, spot.after(first),
+                                                       worker);
     }
   }
 

@@ -78,14 +78,18 @@ GF_DEVICE Spot spot_of(const GemmProblem& problem, const Tile& tile, uint32_t ro
           static_cast<int>(problem.width - column)};
 }
 
-// One factor for each of a thread's two rows.
+// One factor for each of a thread's two rows. A dead row borrows that of a live one.
 GF_DEVICE void load_row_scales(const RowValues& scales, Spot spot, float (&factors)[2]) {
+  factors[0] = factors[1] = 1;
+  if (!scales || spot.rows <= 0) return;
+  Fragment<Mixed, 1> loaded[2];
   GF_UNROLL
   for (int i = 0; i < 2; ++i) {
-    const int row = lane_id() / 4 + 8 * i;
-    factors[i] =
-        scales && row < spot.rows ? load_float(scales.at(spot.first_row + row), scales.dtype) : 1;
+    const int row = min_of<int>(lane_id() / 4 + 8 * i, spot.rows - 1);
+    loaded[i].load(scales.at(spot.first_row + row), scales.dtype);
   }
+  GF_UNROLL
+  for (int i = 0; i < 2; ++i) loaded[i].unpack(factors + i, scales.dtype);
 }
 
 }  // namespace gatefuse::cuda

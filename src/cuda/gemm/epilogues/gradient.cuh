@@ -2,9 +2,8 @@
 //
 // Saved     The main loop fetches the saved gate and up into shared memory, in patches of 16 x 64.
 //           The gradients replace them there, and leave from there. Its worker.saved has:
-//             begin(tile), tile()  keep the tile, for which the sums leave no registers
-//             wait(piece)          gives the addresses of that piece's two patches
-//             release(piece)       hands them back
+//             wait(piece)     gives all about a piece, since the sums leave no registers for that
+//             release(piece)  hands its patches back
 // Sums      Bias gradients are the sums of the rounded gradients, as autograd's would be. Each warp
 //           leaves its own part of them and of the row scale's gradient, for finish_gemm.
 #pragma once
@@ -18,10 +17,13 @@ namespace gatefuse::cuda {
 template <class T>
 inline constexpr int kGradientPieces = T::kBlocks* T::kColumns / kGradientColumns;
 
-// In the ungated form, the source stands in for the ups.
-struct SavedPatches {
+struct SavedPiece {
+  Spot spot;
+  uint32_t part;     // of the biases' gradients: one for each warp that shares a tile's columns
+  float factors[2];  // the scales of the thread's rows
   uint32_t gates;
-  uint32_t ups;
+  uint32_t ups;  // in the ungated form, the source
+  uint32_t y;    // a spare patch
 };
 
 template <class T>
@@ -29,6 +31,7 @@ class GradientEpilogue {
   static constexpr int kPieces = kGradientPieces<T>;
   static constexpr int kPieceSums = kGradientColumns / 2;
   static constexpr int kGroups = kGradientColumns / 16;
+  static constexpr int kHalves = T::kGated ? 2 : 1;
   using Gradients = Patch<kGradientColumns, T::kHasStmatrix>;
 
  public:
@@ -37,192 +40,220 @@ class GradientEpilogue {
   GF_DEVICE explicit GradientEpilogue(const GemmProblem& problem) : problem_(problem) {}
 
   template <class Worker>
-  GF_DEVICE void run(typename T::Sums& sums, const Tile& tile, const Worker& worker) const {
-    worker.saved.begin(tile);
+  GF_DEVICE void run(typename T::Sums& sums, const Tile& /*tile*/, const Worker& worker) const {
     float pieces[kPieces][kPieceSums];
     cut_into_pieces<T>(sums, pieces);
-    // The widest tile leaves too few registers to work on several values at once. Its first piece
-    // gets code of its own, so that the loop over the others can use that piece's registers.
+    // The widest tile leaves registers for only one group at a time. Its first piece gets code of
+    // its own, so that the loop over the others can use that piece's registers. With more than two
+    // groups, the compiler would spill in any tile.
     constexpr int kFirst = kPieces > 4 ? 1 : 0;
-    if constexpr (kFirst > 0) run_piece(pieces[0], 0, worker);
+    static_assert(kFirst == 0 || T::kSendsLate);
+    if constexpr (kFirst > 0) run_piece<1>(pieces[0], 0, worker);
     GF_NO_UNROLLING
     for (uint32_t piece = kFirst;;) {
-      run_piece(pieces[kFirst], piece, worker);
+      run_piece<2>(pieces[kFirst], piece, worker);
+      if constexpr (!T::kSendsLate) worker.saved.release(piece);
       if (++piece == kPieces) break;
       fetch_piece<kFirst + 1>(pieces, piece, pieces[kFirst]);
     }
+    release_before(kPieces, worker);
   }
 
  private:
   GF_DEVICE bool interleaved() const { return T::kGated && !T::kFp8 && problem_.interleaved; }
 
+  // A piece that has been sent may still be read, so its patches are handed back during the next.
   template <class Worker>
+  static GF_DEVICE void release_before(uint32_t piece, const Worker& worker) {
+    if (piece == 0 || !T::kSendsLate) return;
+    worker.sender.wait();
+    worker.saved.release(piece - 1);
+  }
+
+  // Some groups of a thread's gates and ups, or of their gradients, as Patch::get() gives them.
+  template <int kCount>
+  using Words = uint32_t[2][4 * kCount];
+
+  // It works on kAtOnce groups at a time.
+  template <int kAtOnce, class Worker>
   GF_DEVICE void run_piece(const float (&sums)[kPieceSums], uint32_t piece,
                            const Worker& worker) const {
-    const Tile tile = worker.saved.tile();
     const uint32_t block = piece % T::kBlocks;
-    const Spot spot =
-        spot_of(problem_, tile, worker.first_row(block), piece / T::kBlocks * kGradientColumns);
-    float factors[2];
-    load_row_scales(problem_.row_scale, spot, factors);
-    const SavedPatches patches = worker.saved.wait(piece);
-    const Gradients gates(patches.gates);
-    const Gradients ups(patches.ups);
-    const auto add_up_columns = [&] {
-      if (problem_.bias_parts == nullptr) return;
-      store_column_sums(gates, ups, tile.row_tile * problem_.parts_per_tile + worker.part(), block,
-                        spot);
-    };
-
-    if (spot.rows > 0 && spot.columns > 0) {
-      if (interleaved()) rearrange<true>(gates, ups);
-      uint32_t y[kPieceSums / 2];
-      float row_sums[2] = {};
-      differentiate(sums, gates, ups, factors, y, row_sums);
-      if (problem_.drow_scale) store_row_sums(row_sums, spot);
-      add_up_columns();
-      if (interleaved()) rearrange<false>(gates, ups);
-      const Spot own = interleaved() ? spot.interleaved() : spot;
-      gates.store(problem_.results[kGateHalf], own);
-      if constexpr (T::kGated)
-        ups.store(problem_.results[kUpHalf], own.after(interleaved() ? kGradientColumns : 0));
-      if (problem_.results[kActivated]) {
-        GF_UNROLL
-        for (int group = 0; group < kGroups; ++group) gates.put(group, y + 4 * group);
-        gates.store(problem_.results[kActivated], spot);
-      }
-    } else {
-      add_up_columns();
+    const SavedPiece saved = worker.saved.wait(piece);
+    const Spot spot = saved.spot;
+    const Gradients patches[] = {Gradients(saved.gates), Gradients(saved.ups)};
+    if (spot.rows <= 0 || spot.columns <= 0) {
+      release_before(piece, worker);
+      if (problem_.bias_parts == nullptr || block > 0) return;
+      for (int half = 0; half < kHalves; ++half) store_column_sums({}, half, saved.part, 0, spot);
+      return;
     }
-    __syncwarp();
-    worker.saved.release(piece);
-  }
 
-  // Where gates and ups alternate, each patch comes and goes with both halves of 32 features. In
-  // between it has one half of all 64. A lane moves four features, and a warp two rows at a time.
-  template <bool kSeparates>
-  static GF_DEVICE void rearrange(Gradients gates, Gradients ups) {
-    const uint32_t index = lane_id() % 16;
-    __syncwarp();
-    GF_NO_UNROLLING
-    for (uint32_t first = 0; first < kWarpRows; first += 2) {
-      const uint32_t row = first + lane_id() / 16;
-      const uint32_t mixed = (index < 8 ? gates : ups).chunk(row, index % 8);
-      const uint32_t own_gates = gates.chunk(row, index / 2) + index % 2 * 8;
-      const uint32_t own_ups = ups.chunk(row, index / 2) + index % 2 * 8;
-      uint32_t words[4];
-      if constexpr (kSeparates) {
-        ptx::load_shared_vector(mixed, words);
-      } else {
-        GF_UNROLL
-        for (int i = 0; i < 4; ++i)
-          words[i] = ptx::load_shared_word((i % 2 == 0 ? own_gates : own_ups) + i / 2 * 4);
-      }
-      __syncwarp();
-      uint32_t traded[4];  // swapping the middle two of four values undoes itself
+    const bool writes_y = static_cast<bool>(problem_.results[kActivated]);
+    const Gradients y_patch(saved.y);
+    float row_sums[2] = {};
+    GF_UNROLL
+    for (int first = 0; first < kGroups; first += kAtOnce) {
+      Words<kAtOnce> words;
+      uint32_t y[4 * kAtOnce];
+      get<kAtOnce>(patches, first, words);
+      differentiate<kAtOnce>(sums + 8 * first, words, saved.factors, y, row_sums);
+      if (first == 0) release_before(piece, worker);
+      put<kAtOnce>(patches, first, words);
       GF_UNROLL
-      for (int i = 0; i < 4; ++i)
-        traded[i] = __byte_perm(words[i & 2], words[i | 1], i % 2 == 0 ? 0x5410 : 0x7632);
-      if constexpr (kSeparates) {
-        GF_UNROLL
-        for (int i = 0; i < 4; ++i)
-          ptx::store_shared_word((i % 2 == 0 ? own_gates : own_ups) + i / 2 * 4, traded[i]);
-      } else {
-        ptx::store_shared_vector(mixed, traded);
+      for (int group = 0; group < kAtOnce; ++group) {
+        // In the first piece, a branch would cost a register.
+        if (kAtOnce == 1 || writes_y) y_patch.put(first + group, y + 4 * group);
       }
     }
-    __syncwarp();
+    worker.sender.send([&](auto store) {
+      GF_UNROLL
+      for (int half = 0; half < kHalves; ++half) {
+        store(patches[half], half,
+              interleaved() ? spot.interleaved().after(half * kGradientColumns) : spot);
+      }
+      if (writes_y) store(y_patch, kActivated, spot);
+    });
+    if (problem_.drow_scale) store_row_sums(row_sums, spot);
+    GF_NO_UNROLLING
+    for (int half = 0; half < kHalves && problem_.bias_parts != nullptr; ++half)
+      store_column_sums(Gradients(saved.gates + half * (saved.ups - saved.gates)).read(), half,
+                        saved.part, block, spot);
   }
 
-  GF_DEVICE void differentiate(const float (&sums)[kPieceSums], Gradients gates, Gradients ups,
-                               const float (&factors)[2], uint32_t* y, float (&row_sums)[2]) const {
-    // Shared memory is slow to answer while the tensor cores read it, so each group is asked for
-    // while the one before it is worked on.
-    uint32_t words[2][2][4];
-    const auto ask_for = [&](int group) {
-      gates.get(group, words[group % 2][kGateHalf]);
-      if constexpr (T::kGated) ups.get(group, words[group % 2][kUpHalf]);
-    };
-    ask_for(0);
+  // Where gates and ups alternate, each patch has both of 32 features.
+  template <int kCount>
+  GF_DEVICE void get(const Gradients (&patches)[2], int first, Words<kCount>& words) const {
+    if (interleaved()) {
+      GF_UNROLL
+      for (int i = 0; i < 4 * kCount; ++i) {
+        const int word = 4 * first + i;
+        ptx::load_shared_pair(patches[word / 8].alternating(word % 8), words[0][i], words[1][i]);
+      }
+      return trade<kCount>(words);
+    }
+    GF_UNROLL
+    for (int group = 0; group < kCount; ++group) {
+      patches[kGateHalf].get(first + group, words[kGateHalf] + 4 * group);
+      if (T::kGated || problem_.beta.get() != 0) {
+        patches[kUpHalf].get(first + group, words[kUpHalf] + 4 * group);
+      } else {
+        GF_UNROLL
+        for (int i = 0; i < 4; ++i) words[kUpHalf][4 * group + i] = 0;
+      }
+    }
+  }
+
+  template <int kCount>
+  GF_DEVICE void put(const Gradients (&patches)[2], int first, Words<kCount>& words) const {
+    if (interleaved()) {
+      trade<kCount>(words);
+      GF_UNROLL
+      for (int i = 0; i < 4 * kCount; ++i) {
+        const int word = 4 * first + i;
+        ptx::store_shared_pair(patches[word / 8].alternating(word % 8), words[0][i], words[1][i]);
+      }
+      return;
+    }
+    GF_UNROLL
+    for (int i = 0; i < kHalves * kCount; ++i)
+      patches[i % kHalves].put(first + i / kHalves, words[i % kHalves] + i / kHalves * 4);
+  }
+
+  // Swaps the middle two of four values, which undoes itself.
+  template <int kCount>
+  static GF_DEVICE void trade(Words<kCount>& words) {
+    GF_UNROLL
+    for (int i = 0; i < 4 * kCount; ++i) {
+      const uint32_t low = __byte_perm(words[0][i], words[1][i], 0x5410);
+      words[1][i] = __byte_perm(words[0][i], words[1][i], 0x7632);
+      words[0][i] = low;
+    }
+  }
+
+  template <int kCount>
+  GF_DEVICE void differentiate(const float* sums, Words<kCount>& words, const float (&factors)[2],
+                               uint32_t* y, float (&row_sums)[2]) const {
     const float alpha = problem_.alpha.get();
     const float beta = T::kGated ? 0 : problem_.beta.get();
     const float both[2] = {alpha * factors[0], alpha * factors[1]};
     visit_usable<T::kGated>(problem_.activation, [&]<class Definition>(Definition) {
       GF_UNROLL
-      for (int group = 0; group < kGroups; ++group) {
-        auto& [gate_words, up_words] = words[group % 2];
-        if (group + 1 < kGroups) ask_for(group + 1);
-        uint32_t source_words[4] = {};
-        if (beta != 0) ups.get(group, source_words);
+      for (int word = 0; word < 4 * kCount; ++word) {
+        const int row = word % 2;
+        float gate[2];
+        float up[2];
+        float activated[2];
+        unpack_pair<T::kDtype>(words[kGateHalf][word], gate);
+        unpack_pair<T::kDtype>(words[kUpHalf][word], up);
         GF_UNROLL
-        for (int word = 0; word < 4; ++word) {
-          const int row = word % 2;
-          float gate[2];
-          float up[2] = {1, 1};
-          float activated[2];
-          unpack_pair<T::kDtype>(gate_words[word], gate);
-          if constexpr (T::kGated) unpack_pair<T::kDtype>(up_words[word], up);
-          float source[2];
-          unpack_pair<T::kDtype>(source_words[word], source);
-          GF_UNROLL
-          for (int i = 0; i < 2; ++i) {
-            float sum = sums[8 * group + 2 * word + i];
-            if constexpr (!T::kGated) sum = fmaf(beta, source[i], alpha * sum);
-            const float unscaled = math::forward<Definition>(gate[i], up[i], problem_.params);
-            const auto gradients = math::backward<Definition>(
-                sum * (T::kGated ? both : factors)[row], gate[i], up[i], problem_.params);
-            row_sums[row] = fmaf(sum, unscaled, row_sums[row]);
-            activated[i] = unscaled * factors[row];
-            gate[i] = gradients.dgate;
-            up[i] = gradients.dup;
-          }
-          gate_words[word] = pack_pair<T::kDtype>(gate[0], gate[1]);
-          up_words[word] = pack_pair<T::kDtype>(up[0], up[1]);
-          y[4 * group + word] = pack_pair<T::kDtype>(activated[0], activated[1]);
+        for (int i = 0; i < 2; ++i) {
+          float sum = sums[2 * word + i];
+          if constexpr (!T::kGated) sum = fmaf(beta, up[i], alpha * sum), up[i] = 1;
+          const float unscaled = math::forward<Definition>(gate[i], up[i], problem_.params);
+          const auto gradients = math::backward<Definition>(sum * (T::kGated ? both : factors)[row],
+                                                            gate[i], up[i], problem_.params);
+          row_sums[row] = fmaf(sum, unscaled, row_sums[row]);
+          activated[i] = unscaled * factors[row];
+          gate[i] = gradients.dgate;
+          up[i] = gradients.dup;
         }
-        gates.put(group, gate_words);
-        if constexpr (T::kGated) ups.put(group, up_words);
+        words[kGateHalf][word] = pack_pair<T::kDtype>(gate[0], gate[1]);
+        words[kUpHalf][word] = pack_pair<T::kDtype>(up[0], up[1]);
+        y[word] = pack_pair<T::kDtype>(activated[0], activated[1]);
       }
     });
-    if constexpr (T::kGated) row_sums[0] *= alpha, row_sums[1] *= alpha;
+  }
+
+  // A lane keeps one of two sums, and gets its partner's share of that one.
+  static GF_DEVICE float fold(float low, float high, uint32_t distance) {
+    const bool keeps_high = (lane_id() & distance) != 0;
+    return (keeps_high ? high : low) +
+           __shfl_xor_sync(kAllLanes, keeps_high ? low : high, distance);
   }
 
   // Columns past the edge have sums of zero, so they add nothing.
   GF_DEVICE void store_row_sums(const float (&row_sums)[2], Spot spot) const {
-    GF_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      float sum = row_sums[i] + __shfl_xor_sync(kAllLanes, row_sums[i], 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      const int row = lane_id() / 4 + 8 * i;
-      if (lane_id() % 4 == 0 && row < spot.rows)
-        problem_.row_parts[size_t{spot.first_column / kGradientColumns} * problem_.tokens +
-                           spot.first_row + row] = sum;
-    }
+    const float alpha = T::kGated ? problem_.alpha.get() : 1;
+    float sum = fold(row_sums[0] * alpha, row_sums[1] * alpha, 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    const int row = lane_id() / 4 + lane_id() % 2 * 8;
+    if (lane_id() % 4 < 2 && row < spot.rows)
+      problem_.row_parts[size_t{spot.first_column / kGradientColumns} * problem_.tokens +
+                         spot.first_row + row] = sum;
   }
 
-  // A lane has two columns. Its later blocks add to its first, which makes fewer parts.
-  GF_DEVICE void store_column_sums(Gradients gates, Gradients ups, size_t part, uint32_t block,
-                                   Spot spot) const {
-    __syncwarp();
-    GF_NO_UNROLLING
-    for (int half = 0; half < (T::kGated ? 2 : 1); ++half) {
-      const Gradients patch = half == kGateHalf ? gates : ups;
-      float totals[2] = {};
-      GF_UNROLL
-      for (int row = 0; row < kWarpRows; ++row) {
-        float values[2];
-        unpack_pair<T::kDtype>(row < spot.rows ? patch.pair(row) : 0, values);
-        totals[0] += values[0];
-        totals[1] += values[1];
-      }
-      if (2 * static_cast<int>(lane_id()) >= spot.columns) continue;
-      float* const target = problem_.bias_parts + (part * 2 + half) * problem_.width +
-                            spot.first_column + 2 * lane_id();
-      if (block > 0) totals[0] += target[0], totals[1] += target[1];
-      Fragment<Fixed<Dtype::kF32>, 2>::store(reinterpret_cast<std::byte*>(target), totals,
-                                             Dtype::kF32);
+  // Of one patch. A lane ends with two columns. Its later blocks add to its first, which makes
+  // fewer parts; no other thread adds there, so the order is fixed.
+  GF_DEVICE void store_column_sums(const typename Gradients::Rows& rows, int patch, uint32_t part,
+                                   uint32_t block, Spot spot) const {
+    float sums[8] = {};
+    GF_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      const bool live = static_cast<int>(i / 4 * 4 + lane_id() / 8) < spot.rows;
+      float values[2];
+      unpack_pair<T::kDtype>(live ? rows.words[i / 4][i % 4] : 0, values);
+      sums[i % 4 * 2] += values[0];
+      sums[i % 4 * 2 + 1] += values[1];
     }
-    __syncwarp();
+    GF_UNROLL
+    for (int i = 0; i < 4; ++i) sums[i] = fold(sums[i], sums[4 + i], 16);
+    GF_UNROLL
+    for (int i = 0; i < 2; ++i) sums[i] = fold(sums[i], sums[2 + i], 8);
+    const int pair = lane_id() % 8 * 4 + lane_id() / 8;
+    GF_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int feature = interleaved() ? patch * 32 + pair : 2 * pair + i;
+      if (feature >= spot.columns) continue;
+      float* const target = problem_.bias_parts +
+                            (size_t{part} * 2 + (interleaved() ? i : patch)) * problem_.width +
+                            spot.first_column + feature;
+      if (block == 0) {
+        *target = sums[i];
+      } else {
+        atomicAdd(target, sums[i]);
+      }
+    }
   }
 
   const GemmProblem& problem_;

@@ -8,13 +8,14 @@ namespace gatefuse::cuda {
 
 template <class T>
 class StoreEpilogue {
-  static constexpr int kPieceColumns = min_of(T::kColumns, 64);
+  static constexpr int kPatches = T::kColumns == 192 ? 3 : 1;  // of a piece
+  static constexpr int kPieceColumns = kPatches * T::kPatchColumns;
   static constexpr int kPieceSums = kPieceColumns / 2;
   static constexpr int kPieces = T::kBlocks * T::kColumns / kPieceColumns;
-  using Results = Patch<kPieceColumns, T::kHasStmatrix>;
+  using Results = Patch<T::kPatchColumns, T::kHasStmatrix>;
 
  public:
-  static constexpr int kScratchBytes = T::kAnyLayout ? 0 : Results::kBytes;
+  static constexpr int kScratchBytes = T::kAnyLayout ? 0 : kPatches * Results::kBytes;
 
   GF_DEVICE explicit StoreEpilogue(const GemmProblem& problem)
       : problem_(problem), result_(problem.results[kActivated]) {}
@@ -23,8 +24,6 @@ class StoreEpilogue {
   GF_DEVICE void run(typename T::Sums& sums, const Tile& tile, const Worker& worker) const {
     add_biases<T>(sums, problem_, tile);
     if (problem_.row_scale) scale_rows(sums, tile, worker);
-    Plane plane = result_;
-    if constexpr (T::kOverRows) plane.data += tile.expert * plane.expert_stride;
     float pieces[kPieces][kPieceSums];
     cut_into_pieces<T>(sums, pieces);
     const auto spot = [&](uint32_t piece) {
@@ -34,11 +33,12 @@ class StoreEpilogue {
     if constexpr (!T::kAnyLayout) {
       if (problem_.stores_vectors) {
         GF_UNROLL
-        for (int piece = 0; piece < kPieces; ++piece)
-          store_patch(pieces[piece], Results(worker.scratch()), plane, spot(piece));
+        for (int piece = 0; piece < kPieces; ++piece) send(pieces[piece], spot(piece), worker);
         return;
       }
     }
+    Plane plane = result_;
+    if constexpr (T::kOverRows) plane.data += tile.expert * plane.expert_stride;
     GF_NO_UNROLLING
     for (uint32_t piece = 0;;) {
       store_each(pieces[0], plane, spot(piece));
@@ -61,18 +61,14 @@ class StoreEpilogue {
       sums[i / T::kSums][i % T::kSums] *= factors[i / T::kSums][i / 2 % 2];
   }
 
-  static GF_DEVICE void store_patch(const float (&sums)[kPieceSums], Results patch,
-                                    const Plane& plane, Spot spot) {
-    if (spot.rows <= 0) return;
+  template <class Worker>
+  static GF_DEVICE void send(const float (&sums)[kPieceSums], Spot spot, const Worker& worker) {
+    if (spot.rows <= 0 || spot.columns <= 0) return;
+    uint32_t words[kPieceSums / 2];
     GF_UNROLL
-    for (int group = 0; group < kPieceColumns / 16; ++group) {
-      uint32_t words[4];
-      GF_UNROLL
-      for (int i = 0; i < 4; ++i)
-        words[i] = pack_pair<T::kDtype>(sums[8 * group + 2 * i], sums[8 * group + 2 * i + 1]);
-      patch.put(group, words);
-    }
-    patch.store(plane, spot);
+    for (int i = 0; i < kPieceSums / 2; ++i)
+      words[i] = pack_pair<T::kDtype>(sums[2 * i], sums[2 * i + 1]);
+    send_piece<T, kPatches>(words, kActivated, spot, worker);
   }
 
   // In any type and with any strides.

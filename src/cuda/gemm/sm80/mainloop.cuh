@@ -65,7 +65,10 @@ class Mainloop {
     }
     Tile own = look_up();
     own.first_column += first_feature();
-    epilogue(sums, own, Worker{{problem_, own, first_row(), memory_ + warp_ * kWarpBytes}});
+    const Worker worker{{problem_, own.expert},
+                        {problem_, own, first_row(), memory_ + warp_ * kWarpBytes}};
+    if constexpr (T::kBackward) worker.saved.begin();
+    epilogue(sums, own, worker);
   }
 
  private:
@@ -78,8 +81,8 @@ class Mainloop {
       return saved.first_row + block * kWarpRows;
     }
     GF_DEVICE uint32_t scratch() const { return saved.memory; }
-    GF_DEVICE uint32_t part() const { return saved.first_row / kWarpSide; }
 
+    PlainSender<T> sender;
     SavedSlots<T> saved;
   };
 

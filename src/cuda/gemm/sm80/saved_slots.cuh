@@ -10,46 +10,49 @@ namespace gatefuse::cuda::sm80 {
 template <class T>
 struct SavedSlots {
   using Saved = Patch<kGradientColumns, false>;
-  static constexpr int kSlots = 3;
-  static constexpr int kBytes = kSlots * 2 * Saved::kBytes;
+  static constexpr int kSlots = 5;  // of a patch each. The gates and ups of the pieces take turns
+  static constexpr int kBytes = (kSlots + 1) * Saved::kBytes;  // with the one for y
 
-  GF_DEVICE void begin(const Tile& /*tile*/) const {
-    GF_NO_UNROLLING
-    for (int piece = 0; piece < kSlots; ++piece) fetch(piece);
-  }
+  GF_DEVICE void begin() const { fetch(0, kSlots); }
 
-  GF_DEVICE Tile tile() const { return own_tile; }
-
-  GF_DEVICE SavedPatches wait(uint32_t piece) const {
-    ptx::wait_for_copies<kSlots - 1>();
+  GF_DEVICE SavedPiece wait(uint32_t piece) const {
+    SavedPiece result{
+        .spot = spot_of(problem, own_tile, first_row + piece * kWarpRows, 0),
+        .part = own_tile.row_tile * problem.parts_per_tile + first_row / (T::kBlocks * kWarpRows),
+        .gates = patch(2 * piece),
+        .ups = patch(2 * piece + 1),
+        .y = memory + kSlots * Saved::kBytes};
+    load_row_scales(problem.row_scale, result.spot, result.factors);
+    ptx::wait_for_copies<kSlots - 2>();
     __syncwarp();
-    return {patch(piece, kGateHalf), patch(piece, kUpHalf)};
+    return result;
   }
 
-  GF_DEVICE void release(uint32_t piece) const { fetch(piece + kSlots); }
-
-  GF_DEVICE uint32_t patch(uint32_t piece, int half) const {
-    return memory + (piece % kSlots * 2 + half) * Saved::kBytes;
+  GF_DEVICE void release(uint32_t piece) const {
+    __syncwarp();
+    fetch(2 * piece + kSlots, 2);
   }
 
-  GF_DEVICE void fetch(uint32_t piece) const {
+  GF_DEVICE uint32_t patch(uint32_t turn) const { return memory + turn % kSlots * Saved::kBytes; }
+
+  GF_DEVICE void fetch(uint32_t first, uint32_t count) const {
     static_assert(kGradientPieces<T> == T::kBlocks);
-    const int planes = piece >= T::kBlocks ? 0 : T::kGated || problem.beta.get() != 0 ? 2 : 1;
     GF_NO_UNROLLING
-    for (int half = 0; half < planes; ++half) {
-      Spot spot = spot_of(problem, own_tile, first_row + piece * kWarpRows, 0);
+    for (uint32_t turn = first; turn < first + count; ++turn, ptx::commit_copies()) {
+      const int half = turn % 2;
+      if (turn / 2 >= T::kBlocks || (half > 0 && !T::kGated && problem.beta.get() == 0)) continue;
+      Spot spot = spot_of(problem, own_tile, first_row + turn / 2 * kWarpRows, 0);
       if (problem.interleaved) spot = spot.interleaved().after(half * kGradientColumns);
       const int index = lane_id() % 8;
       GF_NO_UNROLLING
       for (int i = 0; i < kWarpRows / 4; ++i) {
         const int row = 4 * i + lane_id() / 8;
         ptx::copy_if(
-            Saved(patch(piece, half)).chunk(row, index),
+            Saved(patch(turn)).chunk(row, index),
             problem.saved[half].row(spot.first_row + row) + 2 * (spot.first_column + 8 * index),
             row < spot.rows && 8 * index < spot.columns);
       }
     }
-    ptx::commit_copies();
   }
 
   const GemmProblem& problem;

@@ -1,17 +1,19 @@
 // The main loop for Hopper: TMA and wgmma.
 //
 // Grid      One block for each SM, in clusters of two. A block stays, and takes tile after tile.
-// Roles     Of the first warpgroup, some warps fill the pipeline, and one loads what the backward
-//           epilogue needs. Two consumer warpgroups multiply and then run the
-//           epilogue, each hiding it behind the other's multiply.
+// Roles     In the first warpgroup, one warp loads each operand with TMA, or several gather it, and
+//           one loads what the backward epilogue needs. Two consumer warpgroups multiply and then
+//           run the epilogue, each hiding it behind the other's multiply.
 // Barriers  turn[c] lets consumer c multiply, once the other has issued its last step. That also
 //           keeps it from waiting on a stage a whole phase early. The others are in pipeline.cuh,
 //           jobs.cuh and saved_ring.cuh.
 // Limit     The tensor cores above about 270 tokens, and the bandwidth of the weights below.
 #pragma once
 
+#include "cuda/gemm/sm90/gatherer.cuh"
 #include "cuda/gemm/sm90/producer.cuh"
 #include "cuda/gemm/sm90/saved_ring.cuh"
+#include "cuda/gemm/sm90/sender.cuh"
 #include "cuda/gemm/sm90/slices.cuh"
 #include "cuda/gemm/sm90/wgmma_steps.cuh"
 
@@ -22,16 +24,17 @@ class Mainloop {
   // Shared memory holds as many stages as fit, then the epilogue's own, and then the barriers.
   static constexpr int kEpilogueBytes =
       T::kBackward ? SavedRing<T>::kBytes : kConsumers * 4 * kScratchBytes;
-  static constexpr int kStages = ((226 << 10) - kEpilogueBytes) / kStageBytes<T>;
+  static constexpr int kRoom = (227 << 10) - JobRing::kBytes - 256;  // less the barriers
+  static constexpr int kStages = (kRoom - kEpilogueBytes) / kStageBytes<T>;
   using Stages = Pipeline<T, kStages>;
   static constexpr int kEpilogue = kStages * kStageBytes<T>;
   static constexpr int kStageBarriers = kEpilogue + kEpilogueBytes;
-  static constexpr int kJobRing = kStageBarriers + Stages::kBarriers * kBarrierBytes;
+  static constexpr int kJobRing = round_up(kStageBarriers + Stages::kBarriers * kBarrierBytes, 16);
   static_assert(kStages + 3 <= JobRing::kSlots);
 
   static constexpr int kRegisters = 3 * 168;  // of three threads, one from each warpgroup
-  static constexpr int kProducerRegisters = T::kColumns > 128 && (T::kFp8 || T::kBackward) ? 24
-                                                                                           : 40;
+  // An FP8 weight gradient has its columns' scales to hold too.
+  static constexpr int kProducerRegisters = T::kFp8 && T::kOverRows ? 24 : 40;
 
  public:
   using Arguments = sm90::Arguments;
@@ -77,31 +80,31 @@ class Mainloop {
     GF_DEVICE uint32_t scratch() const {
       return memory + (saved.consumer * 4 + saved.warp) * kScratchBytes;
     }
-    GF_DEVICE uint32_t part() const { return first_row(0) / kWarpRows; }
 
     uint32_t memory;
+    Sender<T> sender;
     typename SavedRing<T>::Reader saved;
   };
 
   GF_DEVICE Stages stages() const { return {memory_, memory_ + kStageBarriers}; }
   GF_DEVICE SavedRing<T> saved() const { return SavedRing<T>(memory_ + kEpilogue); }
-  GF_DEVICE bool gathers() const { return !T::kFp8 && arguments_.problem.gathers(); }
+  GF_DEVICE bool gathers() const { return T::kCanGather && arguments_.problem.gathers(); }
   GF_DEVICE Pass pass() const { return T::kCanSplit ? arguments_.pass : Pass::kWhole; }
 
   template <class Jobs>
   GF_DEVICE void produce(const Jobs& jobs, uint32_t warp) const {
-    const auto fill = [&](bool leads, bool gathering) {
-      if (pass() != Pass::kFinish)
-        Producer<T, Stages>(arguments_, stages()).run(jobs, leads, gathering);
-    };
-    if constexpr (!T::kBackward) {
-      if (warp == 0 || gathers()) fill(warp == 0, gathers());
-    } else if (warp == 0) {
-      fill(true, false);
-    } else if (warp == 1) {
-      if (pass() != Pass::kSlices) saved().produce(arguments_, jobs);
-    } else if (gathers()) {
-      fill(false, true);
+    constexpr uint32_t kFirstGatherer = 4 - kGatherWarps<T>;
+    const GemmProblem& problem = arguments_.problem;
+    if (T::kBackward && warp == 1) {
+      if constexpr (T::kBackward) {
+        if (pass() != Pass::kSlices) saved().produce(arguments_, jobs);
+      }
+    } else if (warp > 0 && gathers()) {
+      if constexpr (T::kCanGather)
+        Gatherer<T, Stages>(problem, stages(), warp - kFirstGatherer).run(jobs);
+    } else if ((warp == 0 || warp == 2) && pass() != Pass::kFinish) {
+      const bool loads_x = warp == 2 || (T::kOverRows && problem.weights[0].gathered);
+      Producer<T, Stages>(arguments_, stages()).run(jobs, loads_x, warp == 0);
     }
   }
 
@@ -121,10 +124,11 @@ class Mainloop {
     uint32_t position = 0;  // among the steps, where tiles differ in theirs
     uint32_t job = T::kPingPong ? consumer : 0;
     GF_NO_UNROLLING
-    for (; jobs.has(job); job += T::kPingPong ? kConsumers : 1) {
-      const Tile tile = jobs.tile(job);
+    for (; const Tile tile = jobs.tile(job); job += T::kPingPong ? kConsumers : 1) {
       const uint32_t steps = jobs.steps(tile);
-      const Worker worker{memory_ + kEpilogue, {saved(), job, consumer, warp}};
+      const Worker worker{
+          memory_ + kEpilogue, {arguments_, tile.expert}, {problem, saved(), job, consumer, warp}};
+      if constexpr (T::kBackward) worker.saved.begin(tile);
       // A first wgmma could ignore the old sums, but the compiler would keep them alive all through
       // the epilogue, which needs their registers.
       typename T::Sums sums = {};
@@ -159,8 +163,9 @@ class Mainloop {
         epilogue(sums, tile, worker);
       }
     }
+    Sender<T>::wait();
     // The last job has passed its turn on too.
-    if (T::kPingPong && pass() != Pass::kFinish && job > 0 && jobs.has(job - 1))
+    if (T::kPingPong && pass() != Pass::kFinish && job > 0 && jobs.tile(job - 1))
       ptx::wait_at<kBoth>(kFirstTurn + consumer);
   }
 

@@ -19,9 +19,14 @@ struct Extents {
   uint32_t experts = 1;
 };
 
-// Its boxes are one line wide and `box_rows` high. An absent plane leaves the map as it is.
+struct BoxShape {
+  uint32_t rows;
+  uint32_t bytes = kLineBytes;  // of a row, and the span of the swizzle
+};
+
+// An absent plane leaves the map as it is.
 cudaError_t describe(CUtensorMap& map, const Plane& plane, Dtype dtype, Extents extents,
-                     uint32_t box_rows, bool reads_ahead = false) {
+                     BoxShape shape, bool reads_ahead = false) {
   static const auto encode = [] {
     constexpr unsigned kCuda12 = 12000;
     void* function = nullptr;
@@ -38,21 +43,20 @@ cudaError_t describe(CUtensorMap& map, const Plane& plane, Dtype dtype, Extents 
                               clips ? INT32_MAX : extents.experts, clips ? INT32_MAX : 1U};
   const cuuint64_t strides[] = {row_stride, expert_stride,
                                 clips ? kWrappingStride - row_stride : row_stride};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(kLineBytes / size_of(dtype)), box_rows, 1, 1};
+  const cuuint32_t box[] = {shape.bytes / size_of(dtype), shape.rows, 1, 1};
   const cuuint32_t every_element[] = {1, 1, 1, 1};
   const CUresult status =
       encode(&map, is_plain(dtype) ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
              4, plane.data, sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B,
+             shape.bytes == kLineBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
              reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-// A box is half of an operand's share of a stage, or of a chunk.
+// A box is half of an operand's share of a stage, or if that is transposed a chunk.
 cudaError_t describe_operands(OperandMaps& maps, const GemmProblem& problem,
                               const OperandPair& operands) {
-  constexpr uint32_t kHalfStep = kChunkColumns / 2;
   const TileShape shape = problem.tile_shape();
   const uint32_t depth = operands.depth;
   const uint32_t width = problem.width << (problem.interleaved && !problem.backward() ? 1 : 0);
@@ -60,17 +64,17 @@ cudaError_t describe_operands(OperandMaps& maps, const GemmProblem& problem,
   // Weights that few tokens use come from memory, which is 3% faster in runs of 256 bytes.
   const bool streamed = problem.tokens / experts <= 256;
   const Factor& x = problem.x;
-  cudaError_t status = x.transposed
-                           ? describe(maps.x, operands.x, x.dtype, {problem.tokens}, kHalfStep)
-                           : describe(maps.x, operands.x, x.dtype, {depth}, shape.rows / 2);
+  cudaError_t status =
+      x.transposed ? describe(maps.x, operands.x, x.dtype, {problem.tokens}, {kChunkColumns})
+                   : describe(maps.x, operands.x, x.dtype, {depth}, {shape.rows / 2});
   for (int half = 0; half < (problem.paired_columns() ? 2 : 1) && status == cudaSuccess; ++half) {
     const Plane& weights = operands.weights[half];
     const Dtype dtype = problem.weights[0].dtype;
     status = problem.weights[0].transposed
                  ? describe(maps.weights[half], weights, dtype,
-                            {width, problem.over_rows() ? 0 : depth, experts}, kHalfStep)
+                            {width, problem.over_rows() ? 0 : depth, experts}, {kChunkColumns})
                  : describe(maps.weights[half], weights, dtype, {depth, width, experts},
-                            shape.columns / 2, streamed);
+                            {shape.columns / 2}, streamed);
   }
   return status;
 }
@@ -82,7 +86,18 @@ cudaError_t describe_all(Arguments& arguments) {
     status = describe_operands(arguments.operands[1], problem, problem.more);
   for (int half = 0; half < 2 && status == cudaSuccess; ++half) {
     status = describe(arguments.saved[half], problem.saved[half], problem.dtype,
-                      {problem.width << (problem.interleaved ? 1 : 0)}, kBlockRows);
+                      {problem.width << (problem.interleaved ? 1 : 0)}, {kBlockRows});
+  }
+  const uint32_t patch_bytes = 2 * patch_columns(problem.kind, problem.tile_shape().columns);
+  const bool has_patches = problem.kind <= GemmKind::kBackward || problem.stores_vectors;
+  for (int index = 0; index <= kActivated && has_patches && status == cudaSuccess; ++index) {
+    const Result& result = problem.results[index];
+    const uint32_t width = problem.width << (problem.interleaved && index < kActivated ? 1 : 0);
+    if (result.quant) continue;
+    status = describe(arguments.results[index], result, problem.dtype,
+                      problem.over_rows() ? Extents{width, problem.tokens, problem.experts.count}
+                                          : Extents{width},
+                      {kWarpRows, patch_bytes});
   }
   return status;
 }

@@ -1,9 +1,11 @@
 // The stages of shared memory through which the operands reach the tensor cores.
 //
 // Stage     One step of depth: the lines of x, of 128 bytes each, and then those of the weights. A
-//           transposed operand lies in chunks of 64 columns, with a line for each depth.
-// Barriers  full[s]   1 arrival and TMA's bytes, of which half of what is shared comes from the
-//                     other block; and 1 arrival for the copies of each thread that gathers.
+//           transposed operand lies in chunks of 64 columns, with a line for each depth. With
+//           FP8, the scales follow.
+// Barriers  full[s]   For an operand that TMA loads, 1 arrival and its bytes, of which half come
+//                     from the other block if it is shared. For a gathered one, 1 arrival for the
+//                     copies of each thread, and as many for those of any scales.
 //           empty[s]  1 arrival from each warp that reads the stage, in both blocks.
 #pragma once
 
@@ -12,16 +14,13 @@
 
 namespace gatefuse::cuda::sm90 {
 
-// The last of the first warpgroup. Backward, one before them has the saved gate and up to load.
+// Those of the first warpgroup that neither drive TMA nor, backward, load the saved gate and up.
 template <class T>
-inline constexpr int kGatherWarps = T::kBackward ? 2 : 4;
-
-// Both operands of an FP8 weight gradient have a scale for each line and step.
-template <class T>
-inline constexpr int kColumnScaleBytes = T::kFp8&& T::kOverRows ? T::kColumns * sizeof(float) : 0;
+inline constexpr int kGatherWarps = T::kBackward ? 2 : 3;
 
 template <class T>
-inline constexpr int kStageBytes = (T::kTileRows + T::kColumns) * kLineBytes + kColumnScaleBytes<T>;
+inline constexpr int kStageBytes = (T::kTileRows + T::kColumns) * kLineBytes +
+                                   (T::kFp8 ? 1024 << T::kOverRows : 0);
 
 template <class T, int kStages>
 class Pipeline {
@@ -35,14 +34,15 @@ class Pipeline {
   GF_DEVICE void init(bool gathers) const {
     GF_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      ptx::init_barrier(full(stage), gathers ? 1 + kGatherWarps<T> * kWarpSize : 1);
+      ptx::init_barrier(
+          full(stage), (gathers ? 1 + kGatherWarps<T> * kWarpSize : 2) + (T::kFp8 ? kWarpSize : 0));
       ptx::init_barrier(empty(stage), T::kPingPong ? 8 : 16);
     }
   }
 
   GF_DEVICE uint32_t x() const { return stages_ + stage_ * kStageBytes<T>; }
   GF_DEVICE uint32_t weights() const { return x() + T::kTileRows * kLineBytes; }
-  GF_DEVICE uint32_t column_scales() const { return weights() + T::kColumns * kLineBytes; }
+  GF_DEVICE uint32_t scales() const { return weights() + T::kColumns * kLineBytes; }
   GF_DEVICE uint32_t full() const { return full(stage_); }
 
   GF_DEVICE void wait_until_full() const { ptx::wait_for_phase(full(), parity_); }

@@ -1,10 +1,12 @@
-// The warps that fill the stages. One of them drives TMA, and any that gather keep step. Whatever
-// lies past an edge, or past an expert's last row, arrives as zeros.
+// A warp that fills the stages with one operand, through TMA. Whatever lies past an edge, or past
+// an expert's last row, arrives as zeros.
+//
+// While the tensor cores read shared memory, each of a warp's barriers and copies takes about 60
+// cycles. A warp that loaded both operands, or gathered too, could not keep up with them.
 #pragma once
 
-#include "core/quantize/rows.hpp"
-#include "cuda/gemm/sm90/gatherer.cuh"
 #include "cuda/gemm/sm90/jobs.cuh"
+#include "cuda/gemm/sm90/scales.cuh"
 
 namespace gatefuse::cuda::sm90 {
 
@@ -17,28 +19,24 @@ class Producer {
   GF_DEVICE Producer(const Arguments& arguments, Stages stages)
       : arguments_(arguments), problem_(arguments.problem), stages_(stages) {}
 
+  // The one that `leads` also fetches the jobs.
   template <class Jobs>
-  GF_DEVICE void run(const Jobs& jobs, bool leads, bool gathers) {
-    constexpr uint32_t kStepsToAnswer = 3;
+  GF_DEVICE void run(const Jobs& jobs, bool loads_x, bool leads) {
+    // Asking late keeps the last tiles from queueing up on one SM.
+    constexpr uint32_t kStepsAfterAsking = 5;
     if (leads) jobs.send_first();
     uint32_t job = 0;
-    for (; jobs.has(job); ++job) {
-      const uint32_t answer = leads ? jobs.ask() : 0;
-      const Tile tile = jobs.tile(job);
+    for (; const Tile tile = jobs.tile(job); ++job) {
       const uint32_t steps = jobs.steps(tile);
+      const uint32_t early = steps - min_of(steps - 1, kStepsAfterAsking);
       const uint32_t first = jobs.slice(job) * steps;
-      Gatherer<T> gatherer(problem_, tile);
-      if (gathers) gatherer.begin();
+      const ScaleCopier<T> scales(problem_, tile);
       GF_NO_UNROLLING
-      for (uint32_t step = 0; step < steps; stages_.advance()) {
-        stages_.wait_until_empty();
-        if (leads && ptx::is_elected()) load(tile, first + step);
-        __syncwarp();
-        if (gathers) {
-          gatherer.copy(stages_.x(), step);
-          ptx::arrive_after_copies(stages_.full());
-        }
-        if (++step == min_of(steps, kStepsToAnswer) && leads) jobs.send_answer(job + 1, answer);
+      for (int part = 0; part < 2; ++part) {
+        const bool late = part > 0;
+        if (late && leads) jobs.send_next(job + 1);
+        const Range range{first + (late ? early : 0), first + (late ? steps : early), scales};
+        loads_x ? load_x(tile, range) : load_weights(tile, range);
       }
     }
     if (!leads) return;
@@ -47,98 +45,88 @@ class Producer {
   }
 
  private:
-  // An operand comes in two halves, so that each block can load one of what they share.
-  struct Half {
-    uint32_t index;
-    bool shared;
+  // Of a tile's steps.
+  struct Range {
+    uint32_t first;
+    uint32_t end;
+    const ScaleCopier<T>& scales;
   };
 
-  template <class Visitor>
-  static GF_DEVICE void for_each_half(bool shared, Visitor visit) {
+  struct Box {
+    const CUtensorMap& map;
+    ptx::Corner corner;
+  };
+
+  // An operand comes in kBoxes boxes, so that each block can load half of what they share.
+  // box_of(maps, depth, index) says where one is.
+  template <int kLines, int kBoxes, bool kIsX, class BoxOf>
+  GF_DEVICE void load(const Tile& tile, Range range, BoxOf box_of) {
+    const bool shared = (tile.shares_weights == 0) == kIsX;
     GF_NO_UNROLLING
-    for (uint32_t index = shared ? blockIdx.x % 2 : 0; index < 2; index += shared ? 2 : 1)
-      visit(Half{index, shared});
-  }
-
-  GF_DEVICE void copy(Half half, uint32_t target, const CUtensorMap& map,
-                      ptx::Corner corner) const {
-    if (half.shared) return ptx::copy_box_to_pair(target, map, corner, stages_.full());
-    ptx::copy_box(target, map, corner, stages_.full());
-  }
-
-  GF_DEVICE void load(const Tile& tile, uint32_t step) const {
-    const bool more = !T::kOverRows && !T::kFp8 && step >= arguments_.first_steps;
-    const OperandMaps& maps = arguments_.operands[more ? 1 : 0];
-    const uint32_t depth = (step - (more ? arguments_.first_steps : 0)) * T::kStepDepth;
-    const bool loads_x = T::kFp8 || !problem_.x.gathered;
-    const bool loads_weights = !kClipsDepth || !problem_.weights[0].gathered;
-    const uint32_t scale_bytes =
-        kColumnScaleBytes<T> == 0 || tile.depth == 0
-            ? 0
-            : count_within(tile.first_column, problem_.width, T::kColumns) * sizeof(float);
-    ptx::arrive_and_expect(
-        stages_.full(),
-        ((loads_x ? T::kTileRows : 0) + (loads_weights ? T::kColumns : 0)) * kLineBytes +
-            scale_bytes);
-    if (loads_weights) {
-      for_each_half(tile.shares_weights != 0,
-                    [&](Half half) { load_weights(maps, tile, depth, half); });
-    }
-    if (loads_x)
-      for_each_half(tile.shares_weights == 0, [&](Half half) { load_x(maps, tile, depth, half); });
-    if (scale_bytes == 0) return;
-    const Factors& scales = problem_.weights[0].scales;
-    const size_t line = (tile.first_depth + depth) / kScaleDepth;
-    ptx::copy_run(stages_.column_scales(),
-                  scales.data + line * scales.depth_stride + tile.first_column, scale_bytes,
-                  stages_.full());
-  }
-
-  GF_DEVICE void load_x(const OperandMaps& maps, const Tile& tile, uint32_t depth,
-                        Half half) const {
-    if constexpr (kClipsDepth) {
-      load_rows<T::kTileRows>(stages_.x(), maps.x, tile, tile.first_row, depth, half);
-    } else {
-      const uint32_t row = half.index * (T::kTileRows / 2);
-      copy(half, stages_.x() + row * kLineBytes, maps.x,
-           clipped(first_depth(tile) + depth, row, tile.first_row, tile.rows));
+    for (uint32_t step = range.first; step < range.end; ++step, stages_.advance()) {
+      const bool more = !T::kOverRows && !T::kFp8 && step >= arguments_.first_steps;
+      const uint32_t depth = (step - (more ? arguments_.first_steps : 0)) * T::kStepDepth;
+      const auto copy = [&](uint32_t index, bool to_pair) {
+        const Box box = box_of(arguments_.operands[more ? 1 : 0], depth, index);
+        const uint32_t target =
+            (kIsX ? stages_.x() : stages_.weights()) + index * (kLines / kBoxes * kLineBytes);
+        if (to_pair) return ptx::copy_box_to_pair(target, box.map, box.corner, stages_.full());
+        ptx::copy_box(target, box.map, box.corner, stages_.full());
+      };
+      stages_.wait_until_empty();
+      if (ptx::is_elected()) {
+        if (shared) {
+          if (kBoxes > 1) copy(blockIdx.x % 2, true);
+          if (kBoxes % 2 != 0 && (blockIdx.x ^ step) % 2 == 0) copy(kBoxes - 1, true);
+        } else {
+          GF_UNROLL
+          for (int index = 0; index < kBoxes; ++index) copy(index, false);
+        }
+        // The phase cannot end before this arrival, however early the bytes come.
+        ptx::arrive_and_expect(stages_.full(), kLines * kLineBytes);
+      }
+      __syncwarp();
+      if constexpr (T::kFp8 && !kIsX) range.scales.copy(stages_.scales(), step, stages_.full());
     }
   }
 
-  GF_DEVICE void load_weights(const OperandMaps& maps, const Tile& tile, uint32_t depth,
-                              Half half) const {
+  GF_DEVICE void load_x(const Tile& tile, Range range) {
+    constexpr int kBoxes = kClipsDepth ? T::kTileRows / kChunkColumns : 2;
+    load<T::kTileRows, kBoxes, true>(
+        tile, range, [&](const OperandMaps& maps, uint32_t depth, uint32_t index) {
+          return Box{maps.x, kClipsDepth
+                                 ? chunk_of_rows(tile, tile.first_row, depth, index)
+                                 : clipped(first_depth(tile) + depth, index * (T::kTileRows / 2),
+                                           tile.first_row, tile.rows)};
+        });
+  }
+
+  GF_DEVICE void load_weights(const Tile& tile, Range range) {
     const bool apart = T::kPaired && !problem_.interleaved;  // gates and ups are
     const uint32_t first = T::kPaired && !apart ? 2 * tile.first_column : tile.first_column;
     const uint32_t expert = T::kOverRows ? 0 : tile.expert;
-    if constexpr (kClipsDepth) {
-      load_rows<T::kColumns>(stages_.weights(), maps.weights[0], tile, first, depth, half);
-    } else if (!T::kFp8 && problem_.weights[0].transposed) {
-      const uint32_t line = half.index * (T::kStepDepth / 2);
-      GF_UNROLL
-      for (int chunk = 0; chunk < T::kColumns / kChunkColumns; ++chunk) {
-        // The plan gives halves that are apart a tile of one chunk each.
-        copy(half, stages_.weights() + chunk * kChunkBytes + line * kLineBytes,
-             maps.weights[apart ? chunk % 2 : 0],
-             {first + (apart ? 0 : chunk * kChunkColumns), depth + line, {expert}});
-      }
+    if (kClipsDepth || (!T::kFp8 && problem_.weights[0].transposed)) {
+      // The plan gives halves that are apart a tile of one chunk each.
+      load<T::kColumns, T::kColumns / kChunkColumns, false>(
+          tile, range, [&](const OperandMaps& maps, uint32_t depth, uint32_t index) {
+            if (kClipsDepth) return Box{maps.weights[0], chunk_of_rows(tile, first, depth, index)};
+            return Box{maps.weights[apart ? index % 2 : 0],
+                       {first + (apart ? 0 : index * kChunkColumns), depth, expert}};
+          });
     } else {
-      const uint32_t line = half.index * (T::kColumns / 2);
-      copy(half, stages_.weights() + line * kLineBytes, maps.weights[apart ? half.index : 0],
-           {first_depth(tile) + depth, first + (apart ? 0 : line), {expert}});
+      load<T::kColumns, 2, false>(
+          tile, range, [&](const OperandMaps& maps, uint32_t depth, uint32_t index) {
+            return Box{maps.weights[apart ? index : 0],
+                       {first_depth(tile) + depth, first + (apart ? 0 : index * (T::kColumns / 2)),
+                        expert}};
+          });
     }
   }
 
   // Of an operand whose rows are the depth.
-  template <int kColumns>
-  GF_DEVICE void load_rows(uint32_t target, const CUtensorMap& map, const Tile& tile,
-                           uint32_t first_column, uint32_t depth, Half half) const {
-    const uint32_t line = half.index * (T::kStepDepth / 2);
-    GF_UNROLL
-    for (int chunk = 0; chunk < kColumns / kChunkColumns; ++chunk) {
-      copy(half, target + chunk * kChunkBytes + line * kLineBytes, map,
-           clipped(first_column + chunk * kChunkColumns, depth + line, tile.first_depth,
-                   tile.depth));
-    }
+  static GF_DEVICE ptx::Corner chunk_of_rows(const Tile& tile, uint32_t first_column,
+                                             uint32_t depth, uint32_t chunk) {
+    return clipped(first_column + chunk * kChunkColumns, depth, tile.first_depth, tile.depth);
   }
 
   static GF_DEVICE uint32_t first_depth(const Tile& tile) {

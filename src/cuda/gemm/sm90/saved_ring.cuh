@@ -3,7 +3,9 @@
 //
 // Barriers  loaded[consumer, piece]  1 arrival, and the piece's bytes. There is one for each piece
 //                                    of a tile, so neither consumer can mistake the other's phase.
-//           vacant[slot]             1 arrival from each of the 4 warps that used it.
+//           vacant[slot]             1 arrival from each of the 4 warps that used it, once TMA
+//                                    has read its gradients. It fenced them for that, so the
+//                                    next load needs no fence.
 #pragma once
 
 #include "cuda/gemm/epilogues/gradient.cuh"
@@ -16,9 +18,11 @@ template <class T>
 class SavedRing {
   static constexpr int kPieces = kGradientPieces<T>;
   static constexpr int kPlaneBytes = kBlockRows * kGradientColumns * 2;
-  static constexpr int kSlots = 4;
-  static constexpr int kRingBytes = kSlots * 2 * kPlaneBytes;
-  static constexpr int kNoteBytes = 16;
+  static constexpr int kSlots = 3;
+  static constexpr int kPatchBytes = kPlaneBytes / 4;
+  static constexpr int kRingBytes = (2 * kSlots + kConsumers) * kPlaneBytes;  // with those for y
+  static constexpr int kScalesAt = 32;                                        // in a warp's note
+  static constexpr int kNoteBytes = kScalesAt + kWarpSize * 4;
   static constexpr int kBarriers = kConsumers * kPieces + kSlots;
 
  public:
@@ -38,8 +42,7 @@ class SavedRing {
     constexpr uint32_t kShares = T::kPingPong ? 1 : kConsumers;
     const GemmProblem& problem = arguments.problem;
     const uint32_t planes = T::kGated || problem.beta.get() != 0 ? 2 : 1;
-    for (uint32_t job = 0, turn = 0; jobs.has(job); ++job) {
-      const Tile tile = jobs.tile(job);
+    for (uint32_t job = 0, turn = 0; const Tile tile = jobs.tile(job); ++job) {
       GF_NO_UNROLLING
       for (uint32_t i = 0; i < kPieces * kShares; ++i, ++turn) {
         const uint32_t piece = i / kShares;
@@ -51,9 +54,6 @@ class SavedRing {
         if (problem.interleaved) corner.column *= 2;
         ptx::wait_for_phase(vacant(turn % kSlots), turn / kSlots % 2 ^ 1);
         if (ptx::is_elected()) {
-          // The consumers wrote the slot with stmatrix. On their side this fence would also wait
-          // for their stores to reach global memory.
-          ptx::fence_async_proxy();
           ptx::arrive_and_expect(barrier, planes * kPlaneBytes);
           ptx::copy_box(plane(turn % kSlots, 0), arguments.saved[0], corner, barrier);
           if (problem.interleaved) corner.column += kGradientColumns;
@@ -67,23 +67,48 @@ class SavedRing {
 
   // One warp's side of it, during one job.
   struct Reader {
+    // Notes what the epilogue needs. Before the multiply, that hides the wait for the row scales.
     GF_DEVICE void begin(const Tile& tile) const {
-      const uint32_t words[] = {tile.first_row, tile.rows, tile.row_tile, tile.first_column};
-      if (lane_id() == 0) ptx::store_shared_vector(note(), words);
+      const RowValues& scales = problem.row_scale;
+      const uint32_t first = T::block_row(consumer, 0) + warp * kWarpRows;
+      const uint32_t index = lane_id() % kWarpRows;
+      const uint32_t row =
+          first + lane_id() / kWarpRows % T::kBlocks * kBlockRows + index / 2 + index % 2 * 8;
+      const float scale =
+          scales && row < tile.rows ? load_float(scales.at(tile.first_row + row), scales.dtype) : 1;
+      const uint32_t place[] = {tile.first_row + first, tile.rows - first, tile.first_column,
+                                tile.row_tile * problem.parts_per_tile + first / kWarpRows};
+      if (lane_id() == 0) {
+        ptx::store_shared_vector(note(), place);
+        ptx::store_shared_pair(note() + 16, job, consumer * 4 + warp);
+      }
+      ptx::store_shared_word(note() + kScalesAt + lane_id() * 4, bits_of(scale));
       __syncwarp();
     }
 
-    GF_DEVICE Tile tile() const {
-      uint32_t words[4];
+    // Even the job, the warp and the lane come from the note, or all that follows from them would
+    // be worked out once, and kept in registers.
+    GF_DEVICE SavedPiece wait(uint32_t piece) const {
+      const uint32_t block = piece % T::kBlocks;
+      uint32_t words[6];
+      SavedPiece result;
       ptx::load_shared_vector(note(), words);
-      return {uniform(words[0]), uniform(words[1]), uniform(words[2]), uniform(words[3])};
-    }
-
-    GF_DEVICE SavedPatches wait(uint32_t piece) const {
-      ptx::wait_for_phase(ring.loaded(consumer, piece),
-                          (T::kPingPong ? job / kConsumers : job) % 2);
-      const uint32_t gates = ring.plane(slot(piece), 0) + warp * (kPlaneBytes / 4);
-      return {gates, gates + kPlaneBytes};
+      ptx::load_shared_pair(note() + 16, words[4], words[5]);
+      GF_UNROLL
+      for (uint32_t& word : words) word = uniform(word);
+      const Reader own{problem, ring, words[4], words[5] / 4, words[5] % 4};
+      result.spot = spot_of(problem, {words[0], words[1], 0, words[2]}, block * kBlockRows,
+                            piece / T::kBlocks * kGradientColumns);
+      const uint32_t lane = threadIdx.x - kWarpgroupThreads - words[5] * kWarpSize;
+      ptx::load_shared_floats(own.note() + kScalesAt + block * kWarpRows * 4 + lane / 4 * 8,
+                              result.factors);
+      result.part = words[3];
+      result.gates = ring.plane(own.slot(piece), 0) + own.warp * kPatchBytes;
+      result.ups = result.gates + kPlaneBytes;
+      result.y = ring.plane(kSlots, 0) + words[5] * kPatchBytes;
+      ptx::wait_for_phase(ring.loaded(own.consumer, piece),
+                          (T::kPingPong ? own.job / kConsumers : own.job) % 2);
+      return result;
     }
 
     GF_DEVICE void release(uint32_t piece) const {
@@ -95,10 +120,11 @@ class SavedRing {
     }
 
     GF_DEVICE uint32_t slot(uint32_t piece) const {
-      const uint32_t turn = job * kPieces + piece;
+      const uint32_t turn = job % kSlots * (kPieces % kSlots) + piece;
       return (T::kPingPong ? turn : turn * kConsumers + consumer) % kSlots;
     }
 
+    const GemmProblem& problem;
     SavedRing ring;
     uint32_t job;
     uint32_t consumer;

@@ -25,10 +25,13 @@ struct Tiling : WarpTile<kKind, kResults, kIsGated, kIsFp8 ? 1 : tile_of(kKernel
                          tile_of(kKernel).columns> {
   static constexpr bool kFp8 = kIsFp8;
   static constexpr bool kHasStmatrix = true;
+  static constexpr bool kSendsLate = true;
   static constexpr bool kPingPong = !kFp8;
   static constexpr int kTileRows = tile_of(kKernel).rows;
   static constexpr int kTileFeatures = Tiling::kFeatures;
   static constexpr bool kCanSplit = kKernel == GF_KERNEL_64X128 && kKind <= GemmKind::kBackward;
+  // The quantizer has gathered what an FP8 weight gradient reads, as it transposed it.
+  static constexpr bool kCanGather = !kFp8 || kKind != GemmKind::kOverRows;
   static constexpr int kStepDepth = kLineBytes / (kFp8 ? 1 : 2);
 
   // Where a consumer's block starts, within the tile.
@@ -36,6 +39,11 @@ struct Tiling : WarpTile<kKind, kResults, kIsGated, kIsFp8 ? 1 : tile_of(kKernel
     return (kPingPong ? block : consumer) * kBlockRows;
   }
 };
+
+// Such a tile only fills up a pair, or belongs to an idle expert. Its sums are zeros.
+GF_DEVICE bool is_empty(const Tile& tile, const GemmProblem& problem) {
+  return tile.rows == 0 || tile.first_column >= problem.width || tile.depth == 0;
+}
 
 // With the depth split, one launch leaves each slice's sums, and a second adds them and activates.
 enum class Pass : uint8_t { kWhole, kSlices, kFinish };
@@ -48,6 +56,7 @@ struct OperandMaps {
 struct Arguments {
   OperandMaps operands[2];  // the second are for more depth
   CUtensorMap saved[2];
+  CUtensorMap results[3];
   GemmProblem problem;
   Pass pass;
   uint32_t slices;       // in this pass
@@ -63,7 +72,7 @@ inline constexpr uint64_t kWrappingStride = uint64_t{1} << 39;
 
 // `row` counts from `first`, and rows from `count` on arrive as zeros.
 GF_DEVICE ptx::Corner clipped(uint32_t column, uint32_t row, uint32_t first, uint32_t count) {
-  return {column, kClippedRows - count + row, {first + count, kClippedRows}};
+  return {column, kClippedRows - count + row, first + count, kClippedRows};
 }
 
 }  // namespace gatefuse::cuda::sm90

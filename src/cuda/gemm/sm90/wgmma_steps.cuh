@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/epilogues/columns.cuh"
-#include "cuda/gemm/sm90/pipeline.cuh"
+#include "cuda/gemm/sm90/scales.cuh"
 #include "cuda/ptx/registers.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -96,75 +96,28 @@ GF_DEVICE void multiply_16_bit(typename T::Sums& sums, Stages& stages, uint32_t 
   }
 }
 
-// The scales that a thread's FP8 sums take at each step. Lanes 0 to 3 load those of the weights,
-// one for each 64 columns; scales that differ from row to row of the weights are left for
-// afterwards. Over rows they also differ from step to step, and come with the stage.
-template <class T>
-class StepScales {
- public:
-  GF_DEVICE StepScales(const GemmProblem& problem, const Tile& tile, uint32_t first_row)
-      : problem_(problem) {
-    GF_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      // A dead row borrows the scale of a live one.
-      const uint32_t row =
-          tile.first_row + min_of(first_row + lane_id() / 4 + 8 * i, tile.rows - 1);
-      token_[i] = problem.x.scales.index(tile.expert, problem.experts.line_of(tile.expert, row));
-      if (T::kOverRows) token_[i] += tile.first_depth / kScaleDepth * problem.x.scales.depth_stride;
-    }
-    const Column column = column_of<T>(tile, lane_id() % 4 * kChunkColumns);
-    const Factors& scales = problem.weights[T::kPaired ? column.half : 0].scales;
-    weight_ = scales.data + scales.index(tile.expert, min_of(column.feature, problem.width - 1));
-    weight_stride_ = scales.depth_stride;
-    deferred_ = scales.differ_by_row();
-    load(0);
-  }
-
-  struct Values {
-    float tokens[2];
-    float weight;
-  };
-
-  // Gives this step's, and starts loading the next.
-  GF_DEVICE Values take(uint32_t step, uint32_t steps) {
-    const Values values{{ptx::moved(loaded_.tokens[0]), ptx::moved(loaded_.tokens[1])},
-                        ptx::moved(deferred_ ? 1 : loaded_.weight)};
-    load(min_of(step + 1, steps - 1));
-    return values;
-  }
-
- private:
-  GF_DEVICE void load(uint32_t step) {
-    const Factors& tokens = problem_.x.scales;
-    GF_UNROLL
-    for (int i = 0; i < 2; ++i)
-      loaded_.tokens[i] = tokens.data[token_[i] + step * tokens.depth_stride];
-    loaded_.weight = T::kOverRows ? 1 : weight_[step * weight_stride_];
-  }
-
-  const GemmProblem& problem_;
-  uint32_t token_[2];
-  const float* weight_;
-  uint32_t weight_stride_;
-  bool deferred_;
-  Values loaded_;
-};
-
 // The tensor cores keep too few bits of an FP8 sum, so each step's goes to a fresh partial sum,
 // which is then scaled and added in FP32. Meanwhile they work for the other consumer.
 template <class T, Dtype kFormat, class Stages>
 GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t steps,
-                            StepScales<T>& scales, uint32_t block_row) {
+                            const GemmProblem& problem, uint32_t first_row) {
   constexpr int kPartSums = 64;
   constexpr int kParts = T::kSums / kPartSums;
   constexpr int kChunkSums = kChunkColumns / 2;
+  constexpr int kEarlyGroups = 14;  // of 8 columns, whose scales there are registers for
+  const uint32_t block_row = first_row / kBlockRows * kBlockRows;
+  StepScales<T> scales;
+  const auto wait_for_stage = [&] {
+    stages.wait_until_full();
+    scales.load(stages.scales(), first_row);
+    if (T::kCanGather && problem.gathers()) ptx::fence_async_proxy();
+  };
+  wait_for_stage();
   GF_NO_UNROLLING
   for (uint32_t step = 0; step < steps; ++step) {
-    const auto current = scales.take(step, steps);
-    stages.wait_until_full();
     const uint64_t tokens = ptx::matrix_descriptor(stages.x() + block_row * kLineBytes);
     const uint64_t weights = ptx::matrix_descriptor(stages.weights());
-    const uint32_t column_scales = stages.column_scales() + lane_id() % 4 * 8;
+    const uint32_t column_scales = stages.scales() + kColumnScalesAt + lane_id() % 4 * 8;
     stages.advance();
     GF_UNROLL
     for (int part = 0; part < kParts; ++part) {
@@ -180,23 +133,29 @@ GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t st
       // Of each chunk of columns, and each of the thread's rows.
       float factors[kPartSums / kChunkSums][2];
       GF_UNROLL
-      for (int chunk = 0; chunk < kPartSums / kChunkSums; ++chunk) {
-        const float weight = T::kOverRows ? 1
-                                          : __shfl_sync(kAllLanes, current.weight,
-                                                        part * kPartSums / kChunkSums + chunk);
-        factors[chunk][0] = current.tokens[0] * weight;
-        factors[chunk][1] = current.tokens[1] * weight;
-      }
+      for (int i = 0; i < 2 * kPartSums / kChunkSums; ++i)
+        factors[i / 2][i % 2] = scales.factor(i % 2, part * kPartSums / kChunkSums + i / 2);
+      // Shared memory is slow to answer, so as much as possible is asked of it before the wait.
+      float columns[kPartSums / 4][2];
+      const auto load_columns = [&](int group) {
+        if (T::kOverRows && group < kPartSums / 4)
+          ptx::load_shared_floats(column_scales + (part * kPartSums + 4 * group) * 8,
+                                  columns[group]);
+      };
+      // This one returns at once, but keeps the compiler from putting the loads between the wgmmas.
+      if constexpr (T::kOverRows) ptx::wait_for_wgmmas<1>();
+      GF_UNROLL
+      for (int group = 0; group < kEarlyGroups; ++group) load_columns(group);
+      if (part == kParts - 1 && step + 1 < steps) wait_for_stage();
       ptx::wait_for_wgmmas<0>();
       if (!T::kOverRows && part == kParts - 1) stages.release_previous();
       ptx::pin(partial);
-      float columns[2] = {1, 1};
       GF_UNROLL
       for (int i = 0; i < kPartSums; ++i) {
-        if (T::kOverRows && i % 4 == 0)
-          ptx::load_shared_floats(column_scales + (part * kPartSums + i) * 8, columns);
+        const float column = T::kOverRows ? columns[i / 4][i % 2] : 1;
         float& sum = sums[part * kPartSums + i];
-        sum = fmaf(partial[i], factors[i / kChunkSums][i / 2 % 2] * columns[i % 2], sum);
+        sum = fmaf(partial[i], factors[i / kChunkSums][i / 2 % 2] * column, sum);
+        if (i % 4 == 3) load_columns(i / 4 + kEarlyGroups);
       }
     }
     if constexpr (T::kOverRows) {
@@ -210,12 +169,10 @@ GF_DEVICE void multiply_fp8(float (&sums)[T::kSums], Stages& stages, uint32_t st
 template <class T, class Stages>
 GF_DEVICE void multiply_scaled(typename T::Sums& sums, Stages& stages, uint32_t steps,
                                const GemmProblem& problem, const Tile& tile, uint32_t first_row) {
-  StepScales<T> scales(problem, tile, first_row);
-  const uint32_t block_row = first_row / kBlockRows * kBlockRows;
   if (T::kKind > GemmKind::kBackward || problem.x.dtype == Dtype::kE4M3) {
-    multiply_fp8<T, Dtype::kE4M3>(sums[0], stages, steps, scales, block_row);
+    multiply_fp8<T, Dtype::kE4M3>(sums[0], stages, steps, problem, first_row);
   } else {
-    multiply_fp8<T, Dtype::kE5M2>(sums[0], stages, steps, scales, block_row);
+    multiply_fp8<T, Dtype::kE5M2>(sums[0], stages, steps, problem, first_row);
   }
   if (T::kOverRows ||
       (!problem.weights[0].scales.differ_by_row() && !problem.weights[1].scales.differ_by_row()))

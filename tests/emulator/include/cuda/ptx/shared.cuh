@@ -9,14 +9,19 @@ inline uint32_t shared_address(const void* pointer) {
   return static_cast<const std::byte*>(pointer) - emulator::shared_memory;
 }
 
-inline uint32_t load_shared_word(uint32_t address) {
-  uint32_t word = 0;
-  load_global<4>(emulator::shared_memory + address, &word);
-  return word;
-}
-
 inline void store_shared_word(uint32_t address, uint32_t word) {
   store_global<4>(emulator::shared_memory + address, &word);
+}
+
+inline void load_shared_pair(uint32_t address, uint32_t& low, uint32_t& high) {
+  uint32_t words[2];
+  load_global<8>(emulator::shared_memory + address, words);
+  low = words[0], high = words[1];
+}
+
+inline void store_shared_pair(uint32_t address, uint32_t low, uint32_t high) {
+  const uint32_t words[] = {low, high};
+  store_global<8>(emulator::shared_memory + address, words);
 }
 
 inline void load_shared_vector(uint32_t address, uint32_t* words) {
