@@ -5,6 +5,7 @@
 #include "core/decode/problem.hpp"
 #include "core/elementwise/problem.hpp"
 #include "core/gemm/problem.hpp"
+#include "core/lora/problem.hpp"
 #include "core/quantize/problem.hpp"
 #include "core/quantize/scale_update.hpp"
 #include "core/routing/problem.hpp"
@@ -19,9 +20,9 @@ struct Outcome {
 template <class Work>
 using Run = Outcome (*)(const Work& work, int device_id, const gf_context& context);
 
-inline constexpr size_t kProblemBytes = sizeof(Problem) + sizeof(QuantizeProblem) +
-                                        sizeof(ScaleUpdate) + sizeof(GemmProblem) +
-                                        sizeof(RoutingProblem) + sizeof(WeightProblem);
+inline constexpr size_t kProblemBytes =
+    sizeof(Problem) + sizeof(QuantizeProblem) + sizeof(ScaleUpdate) + sizeof(GemmProblem) +
+    sizeof(RoutingProblem) + sizeof(WeightProblem) + sizeof(LoraProblem);
 
 struct Backend {
   // These two come first and never move, so that a table from another build is recognized.
@@ -35,9 +36,10 @@ struct Backend {
   Run<Problem> elementwise = nullptr;
   Run<QuantizeProblem> quantize = nullptr;
   Run<ScaleUpdate> update_scales = nullptr;
-  // A back end without GEMMs leaves these two null.
+  // A back end without GEMMs leaves these three null.
   Outcome (*inspect)(int device_id, Card& card) = nullptr;
   Run<GemmProblem> gemm = nullptr;
+  Run<LoraProblem> lora = nullptr;
   Run<RoutingProblem> routing = nullptr;
   Run<WeightProblem> weights = nullptr;
 };

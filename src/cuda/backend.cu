@@ -8,6 +8,7 @@
 #include "cuda/device.cuh"
 #include "cuda/gemm/steps.cuh"
 #include "cuda/kernels.cuh"
+#include "cuda/lora/steps.cuh"
 #include "cuda/outcome.cuh"
 #include "cuda/quantize/steps.cuh"
 #include "cuda/routing/steps.cuh"
@@ -65,6 +66,10 @@ cudaError_t run_gemm(const GemmProblem& problem, const Queue& queue) {
   return status == cudaSuccess ? finish_gemm(problem, queue) : status;
 }
 
+cudaError_t run_lora(const LoraProblem& problem, const Queue& queue) {
+  return std::visit([&](const auto& each) { return launch_lora(each, queue); }, problem);
+}
+
 cudaError_t run_routing(const RoutingProblem& problem, const Queue& queue) {
   return std::visit([&](const auto& each) { return route(each, queue); }, problem);
 }
@@ -88,6 +93,7 @@ constexpr Backend kBackend{.describe = describe,
                            .update_scales = on_device<ScaleUpdate, update_scales>,
                            .inspect = inspect,
                            .gemm = on_device<GemmProblem, run_gemm>,
+                           .lora = on_device<LoraProblem, run_lora>,
                            .routing = on_device<RoutingProblem, run_routing>,
                            .weights = on_device<WeightProblem, run_weights>};
 

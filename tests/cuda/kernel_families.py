@@ -71,6 +71,13 @@ def _step(*tensors, path="auto", **options):
     return [y.detach(), *torch.autograd.grad(y, inputs, dy)]
 
 
+def _adapted_step(x, w, w_down, dy, *thin):
+    inputs = [each.detach().requires_grad_() for each in (x, *thin)]
+    first, last = gf.Adapter(*inputs[1:3]), gf.Adapter(*inputs[3:])
+    y = gf.gated_mlp(inputs[0], w, None, w_down, act="silu", gate_adapter=first, down_adapter=last)
+    return [y.detach(), *torch.autograd.grad(y, inputs, dy)]
+
+
 def _layers(make):
     x, dy = make.normal(ROWS, DEPTH), make.normal(ROWS, DEPTH)
     w = make.normal(EXPERTS, 2 * WIDTH, DEPTH, sigma=0.05)
@@ -78,7 +85,10 @@ def _layers(make):
     index = make.integers(ROWS, 2, most=2, dtype=torch.int64) + 2  # the last is no expert's
     step = functools.partial(_step, x, w, w_down, make.normal(ROWS, 2), index, dy)
     few = x[:3], w, w_down, index[:3].clone(), make.normal(3, 2)
+    shapes = (16, DEPTH), (2 * WIDTH, 16), (8, WIDTH), (DEPTH, 8)
+    dense = x, w[0].clone(), w_down[0].clone(), dy, *(make.normal(*s, sigma=0.05) for s in shapes)
     return {
+        "step with adapters": functools.partial(_adapted_step, *dense),
         "step of experts": step,
         "step of experts with mma.sync": functools.partial(step, path=TILES[3]),
         "step of experts in FP8": functools.partial(step, fp8=True),

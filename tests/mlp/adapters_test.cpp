@@ -73,6 +73,27 @@ TEST_P(Adapters, AnySizeRankAndStride) {
   check_layer(c);
 }
 
+// The emulated card takes our kernels only when it is asked to.
+TEST_P(Adapters, OnOurOwnThinKernels) {
+  int turn = 0;
+  for (const gf_layout layout : {GF_LAYOUT_SPLIT, GF_LAYOUT_SWAPPED, GF_LAYOUT_UNGATED}) {
+    for (const gf_save save : {GF_SAVE_PREACT, GF_SAVE_INPUT}) {
+      LayerCase c = adapted_case(device(), ++turn % 3 == 0 ? gf::kF16 : gf::kBF16);
+      c.path = on_cpu() ? GF_PATH_AUTO : GF_PATH_FUSED;
+      c.layout = layout;
+      c.save = save;
+      c.tokens = {turn == 1 ? 70 : 19};
+      c.hidden_size = turn == 1 ? 520 : 16;
+      c.outputs = 8;
+      c.ranks = {turn % 2 == 0 ? 17 : 3, 32, 8};
+      if (save == GF_SAVE_INPUT) c.chunk_tokens = 10;
+      if (turn % 3 == 1) c.dropout = 0.25, c.ranks[2].reset();
+      if (turn == 2) c.adapter_dtype = gf::kF32;
+      check_layer(c);
+    }
+  }
+}
+
 TEST_P(Adapters, InChunks) {
   for (const int64_t chunk_tokens : {2, 4}) {
     for (const DLDataType dtype : {gf::kF32, gf::kF16}) {

@@ -24,9 +24,9 @@ NAMES = "gate_adapter", "up_adapter", "down_adapter"
 SCALINGS = 1.0, 2.0, 0.3
 
 
-def tensors_of(make, tokens=(3, 20), ranks=(4, 16, 7), packed=False, dtype=None):
+def tensors_of(make, tokens=(3, 20), ranks=(4, 16, 7), packed=False, dtype=None, width=WIDTH):
     """x, and then for each projection its weight, its bias, a, b and the adapter's bias."""
-    shapes = [(WIDTH * (1 + packed), HIDDEN), (WIDTH, HIDDEN), (OUTPUTS, WIDTH)]
+    shapes = [(width * (1 + packed), HIDDEN), (width, HIDDEN), (OUTPUTS, width)]
     found = [make.normal(*tokens, HIDDEN)]
     for index, ((outputs, inputs), rank) in enumerate(zip(shapes, ranks, strict=True)):
         own = [make.normal(outputs, inputs, sigma=inputs**-0.5), make.normal(outputs, sigma=0.3)]
@@ -37,9 +37,9 @@ def tensors_of(make, tokens=(3, 20), ranks=(4, 16, 7), packed=False, dtype=None)
     return found
 
 
-def masks_for(x, dropout):
+def masks_for(x, dropout, width=WIDTH):
     generator = torch.Generator().manual_seed(1)
-    shapes = [(*x.shape[:-1], width) for width in (HIDDEN, HIDDEN, WIDTH)]
+    shapes = [(*x.shape[:-1], each) for each in (HIDDEN, HIDDEN, width)]
     return [(torch.rand(shape, generator=generator) >= dropout).to(x.device) for shape in shapes]
 
 
@@ -78,7 +78,7 @@ def check(make, tensors, function=run, dropout=0.0, layout=None, roundings=12, *
     ours, theirs = leaves(*tensors)
     shared = dict(dropout=dropout, layout=layout)
     if dropout:
-        shared["masks"] = masks_for(tensors[0], dropout)
+        shared["masks"] = masks_for(tensors[0], dropout, tensors[11].shape[1])
     y, wanted = function(*ours, **shared, **options), reference(*theirs, **shared)
     dy = make.normal(*y.shape)
     y.backward(dy)
@@ -124,6 +124,38 @@ def test_as_more_depth_of_each_kernel(torch_device, path, layout, ranks, save):
 def test_any_projections_and_ranks(torch_device, dtype, ranks):
     make = Maker(torch_device, dtype)
     check(make, tensors_of(make, ranks=ranks), dropout=0.1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks", "dropout"),
+    [(None, (32, 17, 1), 0.25), ("swapped", (24, 0, 32), 0.0), ("pairs", (16, 0, 33), 0.25)],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_thin_gemms_of_several_blocks(torch_device, dtype, layout, ranks, dropout):
+    make = Maker(torch_device, dtype)
+    tensors = tensors_of(make, (531,), ranks, packed=layout is not None, width=1096)
+    check(make, tensors, run, dropout, layout)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize("ranks", [(16, 16, 16), (0, 0, 0)], ids=str)
+def test_quantized_weights_with_enough_tokens_to_fuse(torch_device, ranks, dropout):
+    make = Maker(torch_device)
+    tensors = tensors_of(make, (600,), ranks, width=1024)
+    quantized = {slot: gf.quantize(tensors[slot], gf.Quant("token")) for slot in (1, 6, 11)}
+    for slot, each in quantized.items():
+        tensors[slot] = each.dequantize().to(make.dtype)
+    ours, theirs = leaves(*tensors)
+    shared = dict(dropout=dropout, masks=masks_for(ours[0], dropout, 1024))
+    y = run(*[quantized.get(slot, each) for slot, each in enumerate(ours)], **shared)
+    wanted, dy = reference(*theirs, **shared), make.normal(*y.shape)
+    y.backward(dy)
+    wanted.backward(exact(dy))
+    assert_near(y, wanted.detach(), 8)
+    for slot, (got, each) in enumerate(zip(ours, theirs, strict=True)):
+        if got is not None and slot not in quantized:
+            assert_near(got.grad, each.grad, 12)
 
 
 @pytest.mark.parametrize("tokens", [(), (0,), (1,)], ids=str)

@@ -88,4 +88,14 @@ void multiply(Steps& steps, const Array& a, const Weights& weights, Direction di
   });
 }
 
+bool dequantizes_to(const Steps& steps, const Weights& weights, Dtype dtype) {
+  return piece_dtype(steps, weights, dtype) == dtype;
+}
+
+Array dequantize(Steps& steps, const Weights& weights, int64_t outputs, int64_t inputs,
+                 Dtype dtype) {
+  const Pieces whole{steps, weights, true, false};
+  return whole.dequantize(0, 1, 0, outputs, inputs, dtype).at(0).transposed();
+}
+
 }  // namespace gatefuse

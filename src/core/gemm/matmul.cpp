@@ -145,8 +145,16 @@ void lend(Steps& steps, const PlainGemm& gemm, Array& d) {
   steps.for_each_expert(gemm.live, gemm.a.values.size(gemm.over_rows ? 1 : 0), run_expert);
 }
 
+// cuBLAS is 3% faster than our kernel, and for a weight's gradient 15%. But a framework takes long
+// to call it, which only a large GEMM hides ("mlp" benchmark).
+bool lends_fp8(const Steps& steps, const PlainGemm& gemm, const Array& d) {
+  const double products = static_cast<double>(d.elements()) * gemm.a.values.size(1);
+  return steps.matmul_has(GF_MATMUL_FP8) &&
+         (!owns_fp8(steps) || products >= (gemm.over_rows ? 1e11 : 2e11));
+}
+
 bool is_own(const Steps& steps, const PlainGemm& gemm, const Array& d) {
-  if (gemm.a.scale) return gemm.live || !steps.matmul_has(GF_MATMUL_FP8);
+  if (gemm.a.scale) return gemm.live || !lends_fp8(steps, gemm, d);
   return gemm.live.by_offsets() &&
          owns_experts(steps, gemm.a.values.dtype(), gemm.over_rows ? d : gemm.b.values);
 }

@@ -71,13 +71,17 @@ bool suits_grouped_matmul(const Array& stack) {
 
 }  // namespace
 
+bool prefers_own_kernels(const Steps& steps) {
+  if (steps.on_cpu() || steps.wishes.path == GF_PATH_UNFUSED) return false;
+  const Card card = steps.card();
+  return card.has_wgmma() || card.forces_mma_sync || is_forced(steps.wishes);
+}
+
 bool owns_experts(const Steps& steps, Dtype dtype, const Array& stack) {
   if (steps.on_cpu() || steps.wishes.path == GF_PATH_UNFUSED) return false;
   // Where ours has not been measured, it only replaces a loop that waits for the device.
-  const Card card = steps.card();
-  return card.has_wgmma() || card.forces_mma_sync || is_forced(steps.wishes) ||
-         dtype != Dtype::kBF16 || !steps.matmul_has(GF_MATMUL_ALLOCATES) ||
-         (stack && !suits_grouped_matmul(stack));
+  return prefers_own_kernels(steps) || dtype != Dtype::kBF16 ||
+         !steps.matmul_has(GF_MATMUL_ALLOCATES) || (stack && !suits_grouped_matmul(stack));
 }
 
 bool owns_fp8(const Steps& steps) {

@@ -36,6 +36,9 @@ struct PlainGemm {
   Array row_scale;  // like row tokens, only where owns_experts
 };
 
+// Whether this is a card on which our GEMMs have been measured, or the caller asks for them.
+bool prefers_own_kernels(const Steps& steps);
+
 // Whether our kernel multiplies experts of this type that have row offsets. Without a `stack` of
 // weights or gradients, the answer is for all shapes.
 bool owns_experts(const Steps& steps, Dtype dtype, const Array& stack = {});

@@ -1,76 +1,80 @@
-// A LoRA adapter's thin GEMMs, in both directions.
+// LoRA's part of a layer, in both directions.
 //
-// Where it can, its term is more depth of the GEMM that holds the activation, since
+// Where it can, an adapter's term is more depth of the GEMM that holds the activation, since
 // x W^T + (x A^T) B^T = [x | x A^T] [W | B]^T. Elsewhere the term is written first, and the
 // projection's GEMM adds to it. That GEMM hides the extra read, where a thin one that came
 // afterwards would have to read and write every output.
 #pragma once
 
 #include "core/gemm/call.hpp"
+#include "core/lora/steps.hpp"
 #include "core/mlp/pass.hpp"
 
 namespace gatefuse::mlp {
 
-// The `outputs` of gate and up are a whole preact, of which an adapter takes its own columns.
-// Results that are returned lie in the workspace, until the enclosing scope ends.
-class Adapter {
+// The adapters that share their inputs: those of gate and up, or that of down. Thin matrices have
+// their ranks side by side, and the `outputs` of gate and up are a whole preact. Results that are
+// returned lie in the workspace, until the enclosing scope ends.
+class Adapters {
  public:
-  // The layer has an adapter for the weights in that slot.
-  Adapter(Pass& pass, int weight);
+  // `first` is kWGate or kWDown.
+  Adapters(Pass& pass, Slot first);
 
-  // [rows, rank]: scaling * dropout(inputs) a^T. It goes into the saved tensor if there is one.
+  explicit operator bool() const { return !weights().empty(); }
+
+  // scaling * dropout(inputs) a^T. It goes into the saved tensor if there is one.
   [[nodiscard]] Array reduce(const Array& inputs) const;
 
-  void reduce(const Array& inputs, Array reduced) const;
+  // Absent if the layer keeps none.
+  [[nodiscard]] Array saved() const;
 
-  // The same, once the forward pass has saved what it saves.
+  // As reduce(), once the forward pass has saved what it saves.
   [[nodiscard]] Array saved_or_reduced(const Array& inputs) const;
 
   // outputs = reduced b^T, with the adapter's bias and the projection's.
   void expand(const Array& reduced, const Array& outputs) const;
 
-  // Copies b to its rows of a matrix with a row for each column of the outputs.
-  void copy_b(const Array& target) const;
+  // Runs the gate and up GEMM with these as more depth, unless no fused kernel would. The arguments
+  // have plain weights and results.
+  [[nodiscard]] bool join(GemmArguments arguments) const;
 
-  // The projection's, with the adapter's.
-  [[nodiscard]] Array total_bias() const;
+  [[nodiscard]] Array take_reduced() const;
 
-  // In the type in which it multiplies.
-  [[nodiscard]] Array a() const { return operand(a_); }
+  // One read of `doutputs` serves both: `dreduced` gets the gradient of dropout(inputs) a^T, with
+  // the factor of dropout; and with `reduced`, those of b are written. Either may be absent.
+  void differentiate_b(const Array& doutputs, const Array& dreduced, const Array& reduced,
+                       const Gradients& gradients, bool accumulate) const;
 
-  // The gradient of dropout(inputs) a^T, with the factor of dropout.
-  [[nodiscard]] Array reduce_gradient(const Array& doutputs) const;
+  // Each of these writes those that are wanted.
+  void differentiate_a(const Array& inputs, const Array& dreduced, const Gradients& gradients,
+                       bool accumulate) const;
+  void differentiate_biases(const Array& doutputs, const Gradients& gradients,
+                            bool accumulate) const;
 
-  // Its term of the inputs' gradient.
-  void expand_gradient(const Array& dreduced, Array dinputs, bool accumulate) const;
-
-  // Those that are wanted. The inputs and `dreduced` may be absent if none of them reads those.
-  void write_gradients(const Array& inputs, const Array& doutputs, const Array& dreduced,
-                       Gradients& gradients, bool accumulate) const;
+  // Their term of the inputs' gradient.
+  void expand_gradient(const Array& dreduced, const Array& dinputs) const;
 
  private:
-  [[nodiscard]] Array saved() const;
-  [[nodiscard]] Array take_reduced() const;
-  [[nodiscard]] Array operand(int slot) const;
-  [[nodiscard]] Array masked(const Array& inputs) const;
-  void apply_factor(const Array& reduced) const;
+  [[nodiscard]] std::span<const Slot> weights() const { return std::span(weights_).first(count_); }
+  [[nodiscard]] const AdapterOptions& options(Slot weight) const {
+    return layer_.adapters[weight - kWGate];
+  }
+  [[nodiscard]] Array own_columns(const Array& thin, Slot weight) const;
+  [[nodiscard]] Array total_bias(Slot weight) const;
+  // Inlined, its arrays would lie on the stack under the GEMM that follows.
+  [[gnu::noinline]] void reduce(const Array& inputs, const Array& reduced) const;
 
-  // Calls visit(part) for each run of the rows of b that makes adjacent columns of the outputs.
+  // Calls visit(weight, part) for each run of the rows of a b that makes adjacent outputs. There
+  // are at most two.
   template <class Visitor>
   void for_each_part(Visitor visit) const;
 
   Pass& pass_;
   Steps& steps_;
   const Layer& layer_;
-  const AdapterOptions& options_;
-  int weight_;
-  int a_;
-  int b_;
-  int bias_;
+  std::array<Slot, 2> weights_{};
+  size_t count_ = 0;
+  int64_t ranks_ = 0;
 };
-
-// Runs the gate and up GEMM with their adapters as more depth, unless no fused kernel would. The
-// arguments have plain results.
-bool project_with_adapters(Pass& pass, GemmArguments arguments);
 
 }  // namespace gatefuse::mlp

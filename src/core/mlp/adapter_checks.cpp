@@ -28,8 +28,8 @@ void Checker::read_adapters() {
     read_adapter(weight);
   }
   for (const Slot weight : kWeightSlots) {
-    if (!is_forced(layer_.wishes) || !layer_.is_adapted(weight) || layer_.adapter_joins(weight))
-      continue;
+    const bool joins = layer_.adapter_joins(weight) && !layer_.fuses_quantized(weight);
+    if (!is_forced(layer_.wishes) || !layer_.is_adapted(weight) || joins) continue;
     fail(GF_UNSUPPORTED, "the fused path was asked for, but ", kAdapterNames[weight - kWGate],
          " cannot join its GEMM. That rules out quantized or transposed weights, a wider adapter ",
          "in a float16 layer, and dropout before w_down. Leave the path open.");

@@ -86,8 +86,11 @@ class Backward {
     if (const Array& bias = gradients_[kDownBias])
       column_sums(steps_, dy_.values, bias, pass_.live, pass_.routing ? row_scale_ : Array{},
                   dy_.row_tokens);
-    if (layer_.is_adapted(kWDown) && (passes || gradients_[kDownA]))
-      dreduced_down_ = Adapter(pass_, kWDown).reduce_gradient(dy_.values);
+    const Adapters adapter(pass_, kWDown);
+    if (adapter) {
+      if (passes || gradients_[kDownA]) dreduced_down_ = adapter.take_reduced();
+      adapter.differentiate_b(dy_.values, dreduced_down_, adapter.saved(), gradients_, accumulate_);
+    }
 
     // The gradient may overwrite gate and up, so the hidden values come first, or with it.
     Array hidden;
@@ -97,9 +100,11 @@ class Backward {
     if (hidden && !together) activate(preact, nullptr, plain_output(hidden));
     if (passes) through_activation(preact, together ? hidden : Array{}, bias_sums, row_sums);
     if (hidden && gradients_[kWDown]) down_weights(dy, {hidden});
-    if (layer_.is_adapted(kWDown))
-      Adapter(pass_, kWDown)
-          .write_gradients(hidden, dy_.values, dreduced_down_, gradients_, accumulate_);
+    if (!adapter) return;
+    adapter.differentiate_a(hidden, dreduced_down_, gradients_, accumulate_);
+    adapter.differentiate_biases(dy_.values, gradients_, accumulate_);
+    if (!adapter.saved() && gradients_[kDownB])
+      adapter.differentiate_b(dy_.values, {}, adapter.reduce(hidden), gradients_, accumulate_);
   }
 
   void fp8_down(const Array& dy) {
@@ -146,14 +151,13 @@ class Backward {
     const Stack::Scope scope(steps_.workspace);
     const bool reads_x = gradients_.has({kGateA, kUpA}) || layer_.save == GF_SAVE_INPUT;
     const Array x = reads_x ? pass_.rows_of(layer_[kX]).values : Array{};
-    for (const Slot weight : {kWGate, kWUp}) {
-      if (!layer_.is_adapted(weight)) continue;
-      const Adapter adapter(pass_, weight);
-      const Array dreduced =
-          dx || gradients_[a_slot(weight)] ? adapter.reduce_gradient(dpreact_) : Array{};
-      if (dx) adapter.expand_gradient(dreduced, dx, weight == kWUp && layer_.is_adapted(kWGate));
-      adapter.write_gradients(x, dpreact_, dreduced, gradients_, accumulate_);
-    }
+    const Adapters adapters(pass_, kWGate);
+    const Array dreduced = dx || gradients_.has({kGateA, kUpA}) ? adapters.take_reduced() : Array{};
+    const Array reduced = gradients_.has({kGateB, kUpB}) ? adapters.saved_or_reduced(x) : Array{};
+    adapters.differentiate_b(dpreact_, dreduced, reduced, gradients_, accumulate_);
+    adapters.differentiate_a(x, dreduced, gradients_, accumulate_);
+    adapters.differentiate_biases(dpreact_, gradients_, accumulate_);
+    if (dx) adapters.expand_gradient(dreduced, dx);
   }
 
   void read_rows(const Array& dy) {
@@ -197,7 +201,7 @@ class Backward {
     const Stack::Scope scope(steps_.workspace);
     if (!layer_.fp8) {
       const bool adapted = layer_.is_adapted(kWDown);
-      if (adapted) Adapter(pass_, kWDown).expand_gradient(dreduced_down_, result, false);
+      if (adapted) Adapters(pass_, kWDown).expand_gradient(dreduced_down_, result);
       pass_.multiply_weights(dy_.values, kWDown, {.count = layer_.outputs}, Direction::kBackward,
                              result, {}, adapted);
       return result;
@@ -224,16 +228,17 @@ class Backward {
     options.drow_scale = drow_scale.get();
     options.y = hidden ? &y : nullptr;
 
-    if (layer_[kWDown] && !layer_.fp8 && !layer_.is_quantized(kWDown) &&
+    if (layer_[kWDown] && !layer_.fp8 && pass_.has_plain_weights(kWDown) &&
         (!layer_.is_adapted(kWDown) || layer_.adapter_joins(kWDown))) {
       const Stack::Scope scope(steps_.workspace);
       gf_linear_options linear = layer_.wishes;
       // A kernel that only goes forward leaves the choice open.
       if (linear.kernel == GF_KERNEL_DECODE)
         linear = {.struct_size = sizeof(linear), .path = GF_PATH_FUSED};
+      const Array weights = pass_.plain_weights(kWDown);
       GemmArguments arguments{.direction = Direction::kBackward,
                               .x = dy_.values.get(),
-                              .weights = {layer_[kWDown].get()},
+                              .weights = {weights.get()},
                               .saved = {gate.get()},
                               .outputs = {&gradient},
                               .options = &options,
@@ -242,7 +247,7 @@ class Backward {
                               .row_tokens = dy_.row_tokens};
       if (!layer_.is_adapted(kWDown)) return run_gemm(steps_, arguments);
       arguments.more_x = dreduced_down_;
-      arguments.more_weights[0] = Adapter(pass_, kWDown).a().transposed();
+      arguments.more_weights[0] = converted(steps_, layer_[kDownA], layer_.dtype()).transposed();
       if (would_fuse(steps_, arguments)) return run_gemm(steps_, arguments);
     }
     const Array dy = live.shaped(layer_[kWDown] ? upstream(hidden) : dy_.values);

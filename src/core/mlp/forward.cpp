@@ -41,7 +41,7 @@ void activate(Pass& pass, const gf_output& hidden, bool zero_dead_rows = false) 
   pass.project(hidden, saved.preact ? &preact : nullptr, zero_dead_rows);
   // All that is saved must be complete before the down GEMM.
   if (layer.is_adapted(kWDown) && pass.saved.reduced)
-    std::ignore = Adapter(pass, kWDown).reduce(Array(hidden.data));
+    std::ignore = Adapters(pass, kWDown).reduce(Array(hidden.data));
 }
 
 void project_down(Pass& pass, const Hidden& hidden, const Array& y) {
@@ -52,7 +52,7 @@ void project_down(Pass& pass, const Hidden& hidden, const Array& y) {
   if (!pass.layer.is_adapted(kWDown))
     return pass.multiply_into_tokens(rows, y, Direction::kForward);
   pass.steps.write_matrix(y, [&](const Array& matrix) {
-    const Adapter adapter(pass, kWDown);
+    const Adapters adapter(pass, kWDown);
     adapter.expand(adapter.saved_or_reduced(hidden.plain), matrix);
     pass.multiply_into_tokens(rows, matrix, Direction::kForward, true);
   });

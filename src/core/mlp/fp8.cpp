@@ -1,5 +1,7 @@
 #include "core/mlp/fp8.hpp"
 
+#include "core/gemm/planes.hpp"
+
 namespace gatefuse::mlp {
 namespace {
 
@@ -11,16 +13,23 @@ gf_quant blocks(const Layer& layer, gf_scale_layout layout, int32_t rows = 1) {
           .round_to = dlpack_type(layer.dtype())};
 }
 
-void quantize(Steps& steps, const Array& values, const Fp8& target, const LiveRows& live) {
+// `call` has what is unusual about the values.
+void quantize(Steps& steps, const Array& values, const Fp8& target, const LiveRows& live,
+              Arguments call) {
   const gf_output output = target.output();
-  run_quantizing(steps, {.function = Function::kQuantize, .gate = values.get(), .y = &output},
-                 live.options());
+  call.function = Function::kQuantize;
+  call.gate = values.get();
+  call.y = &output;
+  run_quantizing(steps, call, live.options());
 }
 
 }  // namespace
 
 Fp8 Fp8::take(Stack& stack, const Layer& layer, int64_t width, bool columnwise) {
-  const int64_t rows = layer.rows();
+  return take(stack, layer, layer.rows(), width, columnwise);
+}
+
+Fp8 Fp8::take(Stack& stack, const Layer& layer, int64_t rows, int64_t width, bool columnwise) {
   // Along the transpose's lines, each expert starts on a whole block.
   const int64_t positions = (rows / kBlock + layer.experts) * kBlock;
   const int64_t lines = columnwise ? width : rows;
@@ -50,8 +59,9 @@ Fp8 Fp8::of_weights(Steps& steps, const Layer& layer, std::span<const Array> mat
     Fp8 part = whole;
     part.data = data.slice(-1, first, length);
     if (length < depth) part.scale = take_scales(length);  // the quantizer writes dense scales
-    part.columnwise = matrix.rank() == 2 && matrix.stride(-1) == 1;
-    quantize(steps, part.columnwise ? matrix : matrix.transposed(), part, {});
+    part.columnwise = matrix.stride(-1) == 1;
+    quantize(steps, part.columnwise ? matrix : matrix.transposed(), part, {},
+             {.stacked = matrix.rank() == 3});
     if (length < depth)
       steps.copy(part.scale, whole.scale.slice(1, first / kBlock, length / kBlock));
     first += length;
@@ -87,7 +97,7 @@ void Fp8::dequantize(Steps& steps, const Array& values, const LiveRows& live) co
 Multiplicand Fp8::operand(Steps& steps, const Layer& layer, const LiveRows& live) const {
   if ((layer.experts == 0 && steps.matmul_has(GF_MATMUL_FP8)) || owns_fp8(steps)) {
     const bool by_group = quant.scale_layout == GF_SCALES_MN_MAJOR;
-    const Multiplicand stored{data, by_group ? scale.transposed() : scale};
+    const Multiplicand stored{data, by_group ? scale.transposed() : scale, row_tokens};
     return columnwise ? stored.transposed() : stored;
   }
   const Array values = steps.workspace.take(Dtype::kF32, shape);
@@ -106,10 +116,19 @@ void run_quantizing(Steps& steps, Arguments arguments, gf_options options) {
   steps.run(arguments);
 }
 
-Fp8 quantize_rows(Steps& steps, const Layer& layer, const Array& rows, const LiveRows& live,
+Fp8 quantize_rows(Steps& steps, const Layer& layer, const Multiplicand& rows, const LiveRows& live,
                   bool columnwise) {
-  Fp8 result = Fp8::take(steps.workspace, layer, rows.size(1), columnwise);
-  quantize(steps, rows, result, live);
+  const Array& values = rows.values;
+  if (rows.row_tokens && !columnwise && owns_fp8(steps)) {
+    Fp8 tokens = Fp8::take(steps.workspace, layer, values.size(0), values.size(1), false);
+    quantize(steps, values, tokens, {}, {});
+    tokens.row_tokens = rows.row_tokens;
+    return tokens;
+  }
+  Fp8 result = Fp8::take(steps.workspace, layer, values.size(1), columnwise);
+  quantize(steps, rows.row_tokens ? values.slice(0, 0, layer.rows(), 0) : values, result, live,
+           {.row_tokens = row_tokens_of(rows.row_tokens, values.size(0)),
+            .token_bytes = values.stride(0) * size_of(values.dtype())});
   return result;
 }
 

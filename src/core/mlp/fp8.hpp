@@ -13,6 +13,7 @@ namespace gatefuse::mlp {
 struct Fp8 {
   // Lines of the rows, or with `columnwise` of their transpose, as a block-scaled GEMM reads them.
   static Fp8 take(Stack& stack, const Layer& layer, int64_t width, bool columnwise);
+  static Fp8 take(Stack& stack, const Layer& layer, int64_t rows, int64_t width, bool columnwise);
 
   // Gate and up as they are saved.
   static Fp8 saved(const Layer& layer, const Saved& saved);
@@ -37,12 +38,15 @@ struct Fp8 {
   gf_quant quant{};
   Shape shape;  // of the values
   bool columnwise = false;
+  Array row_tokens;  // see Multiplicand
 };
 
 // Runs a call with quantized results. Column-wise ones of experts need room for their offsets.
 void run_quantizing(Steps& steps, Arguments arguments, gf_options options);
 
-Fp8 quantize_rows(Steps& steps, const Layer& layer, const Array& rows, const LiveRows& live,
+// A token has the same blocks for each of its experts. So where our GEMM can gather, it is
+// quantized only once.
+Fp8 quantize_rows(Steps& steps, const Layer& layer, const Multiplicand& rows, const LiveRows& live,
                   bool columnwise);
 
 }  // namespace gatefuse::mlp

@@ -109,12 +109,14 @@ struct Layer {
   [[nodiscard]] bool has_adapters() const {
     return is_adapted(kWGate) || is_adapted(kWUp) || is_adapted(kWDown);
   }
-  // Whether the GEMM that holds the activation can take this adapter as more depth. The down one's
-  // term would have to be masked by itself.
+  // Of the GEMM that holds the activation in one direction: kWGate stands for gate and up.
+  [[nodiscard]] bool fuses_quantized(int weight) const {
+    return weight == kWDown ? is_quantized(kWDown) : is_quantized(kWGate) || is_quantized(kWUp);
+  }
+  // Whether that GEMM can take this adapter as more depth, given plain weights. The down one's term
+  // would have to be masked by itself.
   [[nodiscard]] bool adapter_joins(int weight) const {
-    const bool quantized =
-        weight == kWDown ? is_quantized(kWDown) : is_quantized(kWGate) || is_quantized(kWUp);
-    return adapter_dtype == dtype() && !quantized && !transposed &&
+    return adapter_dtype == dtype() && !transposed &&
            !(weight == kWDown && adapters[weight - kWGate].mask);
   }
   [[nodiscard]] int64_t rank(int weight) const {
@@ -141,7 +143,7 @@ struct Saved {
   Array preact;
   Array preact_scale;
   Array routing;
-  Array reduced;  // what Adapter::reduce gives for each adapter, side by side
+  Array reduced;  // what Adapters::reduce gives, side by side
 
   static constexpr std::array kMembers{&Saved::preact, &Saved::preact_scale, &Saved::routing,
                                        &Saved::reduced};

@@ -32,8 +32,9 @@ bool Pass::gathers_in_loads() const {
 Multiplicand Pass::rows_of(const Array& tokens, bool dense_rows, const Array& row_weights) {
   if (!routing && layer.rows() == layer.tokens)
     return {steps.matrix_of(tokens, dense_rows || layer.sorted.by_offsets())};
+  const bool later = gathers_in_loads() || (routing && layer.fp8 && !steps.on_cpu());
   const Array row_tokens =
-      gathers_in_loads() ? steps.workspace.take(Dtype::kInt32, shape_of({layer.rows()})) : Array{};
+      later ? steps.workspace.take(Dtype::kInt32, shape_of({layer.rows()})) : Array{};
   if (routing) routing->list_rows(steps, row_tokens, layer[kTopKWeights], row_weights);
   if (row_tokens) return {.values = steps.matrix_of(tokens, true), .row_tokens = row_tokens};
   const Array rows = take_rows(steps.workspace, tokens.size(-1), layer.dtype());
@@ -45,6 +46,25 @@ Multiplicand Pass::rows_of(const Array& tokens, bool dense_rows, const Array& ro
     clear(steps, rows.slice(0, layer.tokens, layer.rows() - layer.tokens));
   }
   return {rows};
+}
+
+// A whole copy lets the activation fuse. With so many rows, it is no larger than the result.
+bool Pass::has_plain_weights(Slot weight) const {
+  constexpr int64_t kLeastRows = 512;
+  if (!layer.fuses_quantized(weight)) return true;
+  const int64_t depth = weight == kWDown ? layer.outputs : layer.hidden_size;
+  return layer.experts == 0 && layer.dtype() != Dtype::kF32 &&
+         layer.rows() >= std::max(depth, kLeastRows) && !is_forced(layer.wishes) &&
+         prefers_own_kernels(steps) && std::ranges::all_of(kWeightSlots, [&](Slot slot) {
+           return !layer.is_quantized(slot) ||
+                  dequantizes_to(steps, layer.weights(slot), layer.dtype());
+         });
+}
+
+Array Pass::plain_weights(Slot weight) {
+  if (!layer.is_quantized(weight)) return layer[weight];
+  return dequantize(steps, layer.weights(weight), layer[weight].size(0),
+                    weight == kWDown ? layer.intermediate_size : layer.hidden_size, layer.dtype());
 }
 
 void Pass::multiply_weights(const Array& rows, int slot, const Part& part, Direction direction,
@@ -78,7 +98,7 @@ void Pass::multiply_last(const Multiplicand& rows, Direction direction, Array& r
     gemm.b.values = layer[kWDown].transposed();
     return multiply(steps, gemm, result);
   }
-  if (!layer.is_quantized(kWGate) && !layer.is_quantized(kWUp)) {
+  if (!layer.fuses_quantized(kWGate)) {
     for (int index = 0; index < parts.size(); ++index) {
       (index == 0 ? gemm.a.values : gemm.more_a) = parts[index].of_preact(rows.values);
       (index == 0 ? gemm.b.values : gemm.more_b) = parts[index].of_weights(layer.tensors.weights());
@@ -120,7 +140,7 @@ void Pass::multiply_into_tokens(const Multiplicand& rows, const Array& tokens, D
 
 Multiplicand Pass::operand(const Multiplicand& rows, bool columnwise) {
   if (!layer.fp8) return rows;
-  return quantize_rows(steps, layer, rows.values, live, columnwise).operand(steps, layer, live);
+  return quantize_rows(steps, layer, rows, live, columnwise).operand(steps, layer, live);
 }
 
 gf_options Pass::options(gf_layout layout, const Array& shaped_row_scale) const {
@@ -136,11 +156,9 @@ void Pass::project_in_steps(const GemmArguments& arguments, const Array& preact)
   const Array x = matrix_of(arguments.x);
   const Array values =
       preact ? preact : take_rows(steps.workspace, layer.preact_size(), layer.dtype());
-  for (const Slot weight : {kWGate, kWUp}) {
-    if (!layer.is_adapted(weight)) continue;
+  if (const Adapters adapters{*this, kWGate}) {
     const Stack::Scope scope(steps.workspace);
-    const Adapter adapter(*this, weight);
-    adapter.expand(adapter.reduce(x), values);
+    adapters.expand(adapters.reduce(x), values);
   }
   for (const Part& part : layer.parts()) {
     Array columns = part.of_preact(values);
@@ -159,6 +177,17 @@ void Pass::project_in_steps(const GemmArguments& arguments, const Array& preact)
   if (preact) clear_dead_rows(steps, preact, live);
 }
 
+// Returns false if no fused kernel would take the adapters, or the weights stay quantized.
+bool Pass::project_at_once(GemmArguments arguments) {
+  if (!has_plain_weights(kWGate)) return false;
+  const Stack::Scope scope(steps.workspace);
+  const Array weights[] = {plain_weights(kWGate), plain_weights(kWUp)};
+  for (const int half : {kGateHalf, kUpHalf}) arguments.weights[half] = weights[half].get();
+  if (const Adapters adapters{*this, kWGate}) return adapters.join(arguments);
+  run_gemm(steps, arguments);
+  return true;
+}
+
 // With adapters or quantized weights, gate and up come plain. So a quantized preact takes a step of
 // its own.
 void Pass::project_with_extras(GemmArguments arguments) {
@@ -174,7 +203,7 @@ void Pass::project_with_extras(GemmArguments arguments) {
   const gf_output plain = plain_output(shaped);
   if (quantizes) linear.preact = &plain;
   arguments.linear = &linear;
-  if (!project_with_adapters(*this, arguments)) project_in_steps(arguments, preact);
+  if (!project_at_once(arguments)) project_in_steps(arguments, preact);
   if (!quantizes) return;
   const gf_options rows = live.options();
   steps.run({.function = Function::kQuantize, .gate = shaped.get(), .y = given, .options = &rows});
@@ -199,8 +228,7 @@ void Pass::project(const gf_output& hidden, const gf_output* preact, bool zero_d
                           .preact_as_weights = layer.preact_layout != usual_preact(layer.layout),
                           .may_write_dead_rows = true,
                           .row_tokens = rows.row_tokens};
-  if (layer.is_quantized(kWGate) || layer.is_quantized(kWUp) || layer.is_adapted(kWGate) ||
-      layer.is_adapted(kWUp))
+  if (layer.fuses_quantized(kWGate) || layer.is_adapted(kWGate) || layer.is_adapted(kWUp))
     return project_with_extras(arguments);
   layer.fp8 ? project_in_fp8(arguments) : run_gemm(steps, arguments);
 }
@@ -211,7 +239,10 @@ void Pass::project_in_fp8(GemmArguments arguments) {
   gf_linear_options linear = *arguments.linear;
   arguments.options = &call;
   arguments.linear = &linear;
-  const Fp8 tokens = quantize_rows(steps, layer, Array(arguments.x), live, false);
+  const Fp8 tokens = quantize_rows(
+      steps, layer, {.values = Array(arguments.x), .row_tokens = arguments.row_tokens}, live,
+      false);
+  arguments.row_tokens = tokens.row_tokens;
   const Parts parts = layer.parts();
   std::array<Fp8, 2> weights;
   std::array<Array, 2> biases;

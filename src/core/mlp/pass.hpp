@@ -12,9 +12,14 @@ class Pass {
   // `carry` is what one stage leaves for the next. Each stage takes the same pieces of it.
   Pass(Steps& steps, const Layer& layer, const Saved& saved, Stack& carry);
 
-  // For x and dy. Routed tokens are left where they are if the GEMMs gather them as they load. Any
-  // `row_weights` gets the routing weight of each row.
+  // For x and dy. Routed tokens are left where they are if the GEMMs or the quantizer gather them.
+  // Any `row_weights` gets the routing weight of each row.
   Multiplicand rows_of(const Array& tokens, bool dense_rows = false, const Array& row_weights = {});
+
+  // Whether the GEMM with the activation gets plain weights: kWGate stands for gate and up. If so,
+  // plain_weights() gives them, perhaps as a copy in the workspace.
+  [[nodiscard]] bool has_plain_weights(Slot weight) const;
+  Array plain_weights(Slot weight);
 
   // Forward, d = rows weights^T + bias; backward, d = rows weights. The weights may be quantized.
   void multiply_weights(const Array& rows, int slot, const Part& part, Direction direction,
@@ -70,6 +75,7 @@ class Pass {
   [[nodiscard]] bool gathers_in_loads() const;
   void multiply_last(const Multiplicand& rows, Direction direction, Array& result,
                      const Array& bias, bool accumulate = false, const Array& row_scale = {});
+  bool project_at_once(GemmArguments arguments);
   void project_in_steps(const GemmArguments& arguments, const Array& preact);
   // Inlined, their arrays would lie on the stack under every layer.
   [[gnu::noinline]] void project_with_extras(GemmArguments arguments);

@@ -21,6 +21,12 @@ __device__ __forceinline__ void mma(float* sums, const uint32_t (&a)[4], const u
 #undef GF_MMA
 }
 
+// Of an 8 x 8 matrix of 16-bit values, of which each lane has a pair.
+__device__ __forceinline__ uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // 16 bytes that are read once, and so must not push anything out of L1.
 __device__ __forceinline__ void load_once(const void* address, uint32_t* words) {
   asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"

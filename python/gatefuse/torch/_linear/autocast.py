@@ -66,5 +66,12 @@ def cast_like(x: Any, *tensors: Any) -> list[Any]:
     return [_cast(tensor, dtype) for tensor in tensors]
 
 
+def cast_adapter(x: Any, *tensors: Any) -> list[Any]:
+    """The library rounds an adapter to bfloat16 as it reads it. For float16 it would widen."""
+    if not is_enabled(x) or torch.get_autocast_dtype(x.device.type) is torch.bfloat16:
+        return list(tensors)
+    return cast_like(x, *tensors)
+
+
 def cast(x: Any, *others: Any) -> list[Any]:
     return cast_like(x, x, *others)

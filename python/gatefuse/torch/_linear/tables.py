@@ -68,7 +68,7 @@ def split(
         options, fields = [1.0, 0.0], [0.0] * 6
         if adapter is not None:
             a, b, bias, mask = checked(adapter, NAMES[slot - 1], operands[0])
-            own = [*autocast.cast_like(operands[0], a, b, bias), mask]
+            own = [*autocast.cast_adapter(operands[0], a, b, bias), mask]
             options = [float(adapter.scaling), float(adapter.dropout)]
         if isinstance(w, Quantized):
             plain[slot], fields, scales = _of_quantized(w, name)

@@ -26,6 +26,15 @@ void mma(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
   }
 }
 
+inline uint32_t transposed(uint32_t pair) {
+  const unsigned lane = threadIdx.x % 32;
+  const auto& lanes = emulator::exchange({pair});
+  const auto element = [&](unsigned row) {
+    return lanes[4 * row + lane / 8][0] >> lane / 4 % 2 * 16 & 0xFFFF;
+  };
+  return element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
+}
+
 inline void load_once(const void* address, uint32_t* words) { load_global<16>(address, words); }
 
 }  // namespace gatefuse::ptx
