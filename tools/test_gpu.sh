@@ -47,6 +47,8 @@ checks=(
   "memcheck|tests/mlp|$six_gemms or do_not_take or more_depth"
   "racecheck|tests/mlp|$six_gemms and halves-False"
   "memcheck|tests/decode/test_weights.py tests/mlp/test_adapters.py|dense_and_routed or int4_quantizer or few_tokens"
+  "memcheck|tests/mlp/test_adapters.py|several_blocks and dtype0"
+  "racecheck|tests/mlp/test_adapters.py|several_blocks and dtype0 and None"
   "racecheck|tests/decode/test_weights.py|dense_and_routed and (mxfp4 or block or zero) and not 300"
   "initcheck|tests/decode/test_weights.py|dense_and_routed and (nvfp4 or zero)"
 )
