@@ -145,12 +145,12 @@ void lend(Steps& steps, const PlainGemm& gemm, Array& d) {
   steps.for_each_expert(gemm.live, gemm.a.values.size(gemm.over_rows ? 1 : 0), run_expert);
 }
 
-// cuBLAS is a little faster than our kernel, most of all for a weight's gradient. But a framework
+// cuBLAS is faster than our kernel only for a weight's gradient, by about a tenth. But a framework
 // takes long to call it, which only a large GEMM hides ("mlp" benchmark).
 bool lends_fp8(const Steps& steps, const PlainGemm& gemm, const Array& d) {
   const double products = static_cast<double>(d.elements()) * gemm.a.values.size(1);
   return steps.matmul_has(GF_MATMUL_FP8) &&
-         (!owns_fp8(steps) || products >= (gemm.over_rows ? 1e11 : 2e11));
+         (!owns_fp8(steps) || (gemm.over_rows && products >= 2e11));
 }
 
 bool is_own(const Steps& steps, const PlainGemm& gemm, const Array& d) {
