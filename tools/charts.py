@@ -53,7 +53,7 @@ def _layer_times(suites: Suites) -> dict[str, Panel]:
         title = f"Training {model}'s MLP\n{int(shape.split('x')[0]):,} tokens, BF16, H100"
         panels[title] = _training(_select(suites["mlp"], shape=shape))
     panels["Training Qwen3-30B-A3B's experts\n32,768 tokens, BF16, H100"] = _training(
-        _select(suites["moe"], model="Qwen3-30B", tokens="32768")
+        _select(suites["moe-peers"], model="Qwen3-30B", tokens="32768")
     )
     for model, device, suite, labels in (
         ("Llama-3-8B's MLP", "H100", "decode-mlp", dict(layer="4096x14336", weights="BF16")),

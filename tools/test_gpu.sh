@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests and compute-sanitizer on a GPU, with the gatefuse that Python imports. If all pass,
+# Runs the GPU tests and compute-sanitizer, with the gatefuse that Python imports. If all pass,
 # it records that with a hash of the CUDA sources, so that CI can tell when the record is stale.
 # Usage: test_gpu.sh FOLDER_OF_CPP_TESTS RECORD_FILE | --hash
 set -euo pipefail
@@ -19,12 +19,18 @@ python -c 'import torch; assert torch.cuda.is_available(), "PyTorch sees no GPU"
 "$1/gpu_test" --gtest_brief=1
 "$1/../examples/train_mlp"
 cores=$(env -u OMP_NUM_THREADS nproc) # which would otherwise answer with that
-OMP_NUM_THREADS=2 python -m pytest -q -n "$((cores * 3 / 4 + 1))" --tb=short --show-capture=no \
+export OMP_NUM_THREADS=1
+python -m pytest -q -m gpu -n "$cores" --dist worksteal --tb=short --show-capture=no \
   --disable-warnings -p no:benchmark
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose edges the tools know.
 sanitize() {
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
+  local options=(--tool "$1" --error-exitcode 1)
+  # It finds hazards in some of cuBLAS's kernels.
+  if [[ $1 == racecheck ]]; then options+=(--kernel-name kns=gatefuse); fi
+  # It does not see the TMA stores of the Hopper GEMM, and would report each read of a result.
+  if [[ $1 == initcheck ]]; then export GATEFUSE_MMA_SYNC=1; fi
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer "${options[@]}" \
     python -m pytest -q --devices=cuda -p no:benchmark -k "$2" $3 --tb=line |
     awk '/=====/ && shown++ < 20 || /SUMMARY|passed|failed/' | sed "s/^/$1: /"
 }
@@ -40,10 +46,10 @@ checks=(
   "memcheck|tests/gemm|not unfused and (every_edge and not 2400 or test_decoding or sums_row_scales or weights_alone)"
   "memcheck|tests/gemm|not unfused and (test_experts and (bad or uneven) or packed_weights or with_sums or quantized_results and block)"
   "racecheck|tests/gemm|not unfused and (every_edge and 257 or test_decoding or every_pair and 130 and block-block)"
-  "initcheck|tests/gemm|not unfused and (sums_row_scales and 700 or test_experts and test_backward and bad)"
+  "initcheck|tests/gemm|mma_sync and (sums_row_scales and 700 or test_experts and test_backward and bad)"
   "memcheck|tests/mlp|sort_is_stable or sorted_already and preact or no_experts or any_shape or test_fp8 and pairs"
   "racecheck|tests/mlp|sort_is_stable and 3000 or gpt_oss_stores"
-  "initcheck|tests/mlp|sort_is_stable and 700 or no_experts or $six_gemms"
+  "initcheck|tests/mlp|sort_is_stable and 700 or no_experts or $six_gemms and mma_sync"
   "memcheck|tests/mlp|$six_gemms or do_not_take or more_depth"
   "racecheck|tests/mlp|$six_gemms and halves-False"
   "memcheck|tests/decode/test_weights.py tests/mlp/test_adapters.py|dense_and_routed or int4_quantizer or few_tokens"

@@ -116,6 +116,7 @@ extern "C" GF_API const Backend gf_cuda_backend{.describe = describe,
                                                 .update_scales = ignore<ScaleUpdate>,
                                                 .inspect = inspect,
                                                 .gemm = multiply,
+                                                .lora = ignore<LoraProblem>,
                                                 .routing = ignore<RoutingProblem>,
                                                 .weights = ignore<WeightProblem>};
 

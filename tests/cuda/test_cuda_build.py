@@ -21,6 +21,7 @@ def test_the_smallest_card_holds_static_and_dynamic_shared_memory_together():
     spare = 101_376 - (96 << 10)
     usage = re.findall(r"(\w+_kernel)[<(].*\n.* SHARED:(\d+)", cuobjdump(LIBRARY, "-res-usage"))
     with_no_dynamic = {"bias_sums_kernel", "column_sums_kernel", "decode_kernel"}
+    with_no_dynamic |= {"lora_expand_kernel", "lora_reduce_kernel"}
     assert {name for name, size in usage if int(size) > spare} == with_no_dynamic
 
 
