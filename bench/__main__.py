@@ -54,13 +54,30 @@ SUITES = {
 }
 
 
+def _stored_tables() -> dict[str, str]:
+    return {
+        name: f"## {name}\n\n{report.describe(run['machine'])}\n\n{report.table(rows)}\n"
+        for run in report.stored_runs().values()
+        for name, rows in run["suites"].items()
+        if name in SUITES
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
         "suites", nargs="*", help=f"{', '.join(SUITES)}; by default all that can run"
     )
-    parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="the results")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", type=Path, default=Path("build/bench.json"), help="the results")
+    output.add_argument("--stored", action="store_true", help="only print bench/results/")
     arguments = parser.parse_args()
+    if arguments.stored:
+        tables = _stored_tables()
+        if missing := [name for name in arguments.suites if name not in tables]:
+            parser.error(f"{missing[0]} is not among the stored suites: {', '.join(tables)}")
+        print(*(tables[name] for name in arguments.suites or tables), sep="\n")
+        return
     available = SUITES if torch.cuda.is_available() else CPU_SUITES
     for name in arguments.suites:
         if name not in available:

@@ -1,6 +1,7 @@
 """Results as JSON values and as Markdown."""
 
 import importlib.metadata
+import json
 import platform
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -101,3 +102,9 @@ def machine() -> dict[str, str]:
 
 def describe(machine: dict[str, str]) -> str:
     return "; ".join(f"{key}: {value}" for key, value in machine.items())
+
+
+def stored_runs() -> dict[str, dict[str, Any]]:
+    """Those that the docs quote, by the stem of each file."""
+    paths = sorted(Path(__file__).with_name("results").glob("*.json"))
+    return {path.stem: json.loads(path.read_text()) for path in paths}

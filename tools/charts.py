@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import gatefuse
-from bench.report import FLOOR, READ, Row, microseconds
+from bench.report import FLOOR, READ, Row, microseconds, stored_runs
 from gatefuse._activation import DEFINITIONS
 
 Suites = dict[str, list[Row]]
@@ -126,8 +126,8 @@ def _update(path: Path, draw: Callable[[Figure, Any], None], data: Any, write: b
 def update(root: Path, write: bool) -> list[str]:
     """Returns the names of those that were out of date."""
     suites: Suites = {}
-    for path in sorted(root.glob("bench/results/*.json")):
-        suites |= json.loads(path.read_text())["suites"]
+    for run in stored_runs().values():
+        suites |= run["suites"]
     charts = {
         "peers.png": (_draw_layers, _layer_times(suites)),
         "activations.png": (_draw_activations, _example_parameters()),

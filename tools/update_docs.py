@@ -3,13 +3,11 @@
 Run `python -m tools.update_docs`. With --check it only fails if one is out of date.
 """
 
-import json
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from bench import ggml_report, report
 from gatefuse._activation import DEFINITIONS
@@ -39,25 +37,21 @@ def definitions() -> str:
     return report.markdown(lines)
 
 
-def ranges(
-    rows: list[report.Row], by: list[str], across: str, *measures: Callable[[report.Row], Any]
-) -> str:
-    """A line for each value of the labels `by`, and a column for each of `across`."""
+def ranges(rows: list[report.Row], by: list[str], across: str) -> str:
+    """Speed-ups: a line for each value of the labels `by`, and a column for each of `across`."""
     cells: dict[tuple[str, ...], dict[str, list[report.Row]]] = defaultdict(
         lambda: defaultdict(list)
     )
     for row in rows:
         cells[tuple(row["labels"][key] for key in by)][row["labels"][across]].append(row)
 
-    def span(measure: Callable[[report.Row], Any], group: list[report.Row]) -> str:
-        ends = min(map(measure, group)), max(map(measure, group))
-        texts = [f"{x:.1%}" if measure is report.share_of_copy else f"{x:.2f}x" for x in ends]
-        return " to ".join(dict.fromkeys(texts))
+    def span(group: list[report.Row]) -> str:
+        ratios = [ratio for row in group if (ratio := report.speedup(row))]
+        return " to ".join(dict.fromkeys(f"{end(ratios):.2f}x" for end in (min, max)))
 
     return report.markdown(
         [
-            dict(zip(by, key, strict=True))
-            | {name: ", ".join(span(m, group) for m in measures) for name, group in line.items()}
+            dict(zip(by, key, strict=True)) | {name: span(group) for name, group in line.items()}
             for key, line in cells.items()
         ]
     )
@@ -99,28 +93,19 @@ def shares_of_the_bus(rows: list[report.Row]) -> str:
 
 # Suites too long to show whole. The others get the benchmark's own table.
 SUMMARIES: dict[str, Callable[[list[report.Row]], str]] = {
-    "activations": lambda rows: ranges(rows, ["work", "dtype"], "shape", report.share_of_copy),
-    "layouts": lambda rows: ranges(rows, ["form"], "work", report.share_of_copy),
-    "quant": lambda rows: ranges(
-        rows, ["work", "recipe"], "shape", report.share_of_copy, report.speedup
-    ),
-    "linear-activations": lambda rows: ranges(rows, ["work"], "shape", report.speedup),
-    "linear-sweep": lambda rows: ranges(rows, ["tokens"], "work", report.speedup),
     "decode-moe": shares_of_the_bus,
     "training": model_times_and_memory,
     "lora": model_times_and_memory,
     "generate": model_times,
-    "cpu": lambda rows: ranges(rows, ["work", "act"], "dtype", report.speedup),
-    "cpu-quant": lambda rows: ranges(rows, ["recipe"], "work", report.speedup),
+    "cpu": lambda rows: ranges(rows, ["work", "act"], "dtype"),
     **ggml_report.TABLES,
 }
 
 
 def tables() -> dict[str, str]:
     result = {"definitions": definitions()}
-    for path in sorted(ROOT.glob("bench/results/*.json")):
-        run = json.loads(path.read_text())
-        result[f"machine-{path.stem}"] = report.describe(run["machine"])
+    for stem, run in report.stored_runs().items():
+        result[f"machine-{stem}"] = report.describe(run["machine"])
         result |= {
             name: SUMMARIES.get(name, report.table)(rows) for name, rows in run["suites"].items()
         }

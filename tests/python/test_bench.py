@@ -7,6 +7,7 @@ import torch
 
 from bench import adapters, decode, host, models, report
 from gatefuse._cli.timing import on_host
+from processes import run_python
 from tools import update_docs
 
 
@@ -61,6 +62,14 @@ def test_an_unknown_row_is_refused(capsys):
     with pytest.raises(SystemExit):
         models.main(["training/Mistral/eager"])
     assert "no row is named training/Mistral/eager" in capsys.readouterr().err
+
+
+def test_a_stored_suite_is_printed_with_its_machine():
+    run = report.stored_runs()["cpu-layers"]
+    printed = run_python("-m", "bench", "--stored", "cpu-lora")
+    assert run["machine"]["CPU"] in printed
+    assert printed.count("x1024x") == len(run["suites"]["cpu-lora"])
+    assert "cpu-decode" not in printed
 
 
 def test_the_host_suite(monkeypatch):
