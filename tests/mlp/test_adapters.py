@@ -138,6 +138,14 @@ def test_thin_gemms_of_several_blocks(torch_device, dtype, layout, ranks, dropou
     check(make, tensors, run, dropout, layout)
 
 
+def test_quantized_weights_without_rows(torch_device):
+    make = Maker(torch_device)
+    x = make.normal(600, 64).requires_grad_()
+    w_down = gf.quantize(make.normal(0, 128), gf.Quant("token"))
+    gf.gated_mlp(x, make.normal(128, 64), make.normal(128, 64), w_down, act="silu").sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 @pytest.mark.parametrize("ranks", [(16, 16, 16), (0, 0, 0)], ids=str)
 def test_quantized_weights_with_enough_tokens_to_fuse(torch_device, ranks, dropout):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import gatefuse.torch as gf
 from gemm_checks import (
@@ -156,6 +157,18 @@ def test_fp8(torch_device, layout, dtype, mode):
     rounding = 2**-3 / torch.finfo(dtype).eps  # one to E4M3, in those to the type
     index, tensors = layer(make, 300, 2, 256, 128, 128)
     check(make, index, tensors, roundings=(3 * rounding, 4 * rounding), layout=layout, **mode)
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(torch.bfloat16, 2**-8), (torch.float32, 4e-6)])
+def test_fp8_with_fewer_live_rows_than_tokens(torch_device, dtype, unit):
+    make, rounding = Maker(torch_device, dtype), 2**-4 / unit
+    index, tensors = layer(make, 300, 2, 256, 128, 128)
+
+    def after_dropped_tokens(act, index, x, w_gate_up, w_down, weights, *biases):
+        index, x, weights = (F.pad(t, (0, 0, 900, 0), value=-1) for t in (index, x, weights))
+        return run(act, index, x, w_gate_up, w_down, weights, *biases, fp8=True)[900:]
+
+    check(make, index, tensors, "silu", after_dropped_tokens, (3 * rounding, 4 * rounding))
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ struct Pieces {
                        .values = grid_of(piece.at(0)),
                        .expert_stride = piece.stride(0) * size_of(dtype)};
     if (forward) problem.weights.first_row = weights.row_of(first);
-    if (depth > 0) steps.submit(&Backend::weights, WeightProblem(problem));
+    if (piece.elements() > 0) steps.submit(&Backend::weights, WeightProblem(problem));
     return forward ? piece.transposed() : piece;
   }
 

@@ -60,17 +60,6 @@ Dtype operand_dtype(const Steps& steps, const PlainGemm& gemm, Dtype result) {
   return native && gemm.b.values.dtype() == dtype ? dtype : Dtype::kF32;
 }
 
-Array for_matmul(Steps& steps, const Array& operand, Dtype dtype) {
-  const std::optional<Array> view = operand.for_blas();
-  if (view && operand.dtype() == dtype) return *view;
-  // A copy keeps the order of the axes, so that it reads along the rows.
-  const bool by_column = view && view->stride(-1) != 1;
-  const Array source = by_column ? operand.transposed() : operand;
-  const Array copy = steps.workspace.take(dtype, source.shape());
-  steps.copy(source, copy);
-  return by_column ? copy.transposed() : copy;
-}
-
 // Counts make a batch of GEMMs, whose dead rows must add nothing to a sum.
 Array batch_of(Steps& steps, const Array& rows, const PlainGemm& gemm) {
   if (!gemm.over_rows) return gemm.live.shaped(rows);
@@ -91,8 +80,8 @@ Operands prepared(Steps& steps, const PlainGemm& gemm, Dtype dtype) {
   } else if (gemm.live.by_counts) {
     a = batch_of(steps, a, gemm);
   }
-  a = for_matmul(steps, a, dtype);
-  b = for_matmul(steps, b, dtype);
+  a = converted(steps, a, dtype);
+  b = converted(steps, b, dtype);
   return ready;
 }
 
@@ -168,6 +157,17 @@ bool is_own(const Steps& steps, const PlainGemm& gemm, const Array& d) {
 }
 
 }  // namespace
+
+Array converted(Steps& steps, const Array& operand, Dtype dtype) {
+  const std::optional<Array> view = operand.for_blas();
+  if (view && operand.dtype() == dtype) return *view;
+  // A copy keeps the order of the axes, so that it reads along the rows.
+  const bool by_column = view && view->stride(-1) != 1;
+  const Array source = by_column ? operand.transposed() : operand;
+  const Array copy = steps.workspace.take(dtype, source.shape());
+  steps.copy(source, copy);
+  return by_column ? copy.transposed() : copy;
+}
 
 void multiply(Steps& steps, const PlainGemm& gemm, Array& d) {
   const bool own = d.elements() > 0 && is_own(steps, gemm, d);

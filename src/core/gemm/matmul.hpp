@@ -18,4 +18,7 @@ void multiply(Steps& steps, const PlainGemm& gemm, Array& d);
 void multiply_over_rows(Steps& steps, const Multiplicand& a, const Multiplicand& b, Array& d,
                         const LiveRows& live, bool accumulate = false);
 
+// The operand itself if it has that type and suits a BLAS, and otherwise a copy in the workspace.
+Array converted(Steps& steps, const Array& operand, Dtype dtype);
+
 }  // namespace gatefuse

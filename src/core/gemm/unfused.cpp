@@ -39,8 +39,10 @@ Dtype operand_dtype(const GemmArguments& arguments, const GemmCall& call) {
 }
 
 Multiplicand tokens_of(Steps& steps, const GemmArguments& arguments, const GemmCall& call) {
+  // The experts' ranges count sorted rows, and say nothing of tokens that are yet to be gathered.
+  const LiveRows live = arguments.row_tokens ? LiveRows{} : live_rows(call);
   return {.values = steps.matrix_of(values_of(steps, arguments.x, call.linear.x_scales,
-                                              operand_dtype(arguments, call), live_rows(call))),
+                                              operand_dtype(arguments, call), live)),
           .row_tokens = arguments.row_tokens};
 }
 

@@ -141,14 +141,4 @@ void expand(Steps& steps, Dtype dtype, std::span<const ThinTerm> terms, const Ar
   steps.submit(&Backend::lora, LoraProblem(problem));
 }
 
-Array converted(Steps& steps, const Array& matrix, Dtype dtype) {
-  if (matrix.dtype() == dtype) return matrix;
-  // A copy keeps the order of the axes, so that it reads along the rows.
-  const bool by_column = matrix.stride(1) != 1;
-  const Array source = by_column ? matrix.transposed() : matrix;
-  const Array copy = steps.workspace.take(dtype, source.shape());
-  steps.copy(source, copy);
-  return by_column ? copy.transposed() : copy;
-}
-
 }  // namespace gatefuse

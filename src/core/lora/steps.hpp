@@ -39,7 +39,4 @@ struct ThinTerm {
 void expand(Steps& steps, Dtype dtype, std::span<const ThinTerm> terms, const Array& bias,
             const Array& target);
 
-// The matrix itself if it has that type, and otherwise a copy in the workspace.
-Array converted(Steps& steps, const Array& matrix, Dtype dtype);
-
 }  // namespace gatefuse

@@ -93,7 +93,7 @@ void Adapters::expand(const Array& reduced, const Array& outputs) const {
 }
 
 bool Adapters::join(GemmArguments arguments) const {
-  if (!layer_.adapter_joins(kWGate) || layer_.intermediate_size == 0) return false;
+  if (layer_.intermediate_size == 0) return false;
   gf_options call = *arguments.options;
   arguments.options = &call;
   const Stack::Scope scope(steps_.workspace);

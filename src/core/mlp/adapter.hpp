@@ -34,8 +34,8 @@ class Adapters {
   // outputs = reduced b^T, with the adapter's bias and the projection's.
   void expand(const Array& reduced, const Array& outputs) const;
 
-  // Runs the gate and up GEMM with these as more depth, unless no fused kernel would. The arguments
-  // have plain weights and results.
+  // Runs the gate and up GEMM with these as more depth, unless no fused kernel would. The layer
+  // must let them join, and the arguments have plain weights and results.
   [[nodiscard]] bool join(GemmArguments arguments) const;
 
   [[nodiscard]] Array take_reduced() const;

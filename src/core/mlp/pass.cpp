@@ -179,11 +179,12 @@ void Pass::project_in_steps(const GemmArguments& arguments, const Array& preact)
 
 // Returns false if no fused kernel would take the adapters, or the weights stay quantized.
 bool Pass::project_at_once(GemmArguments arguments) {
-  if (!has_plain_weights(kWGate)) return false;
+  const Adapters adapters{*this, kWGate};
+  if (!has_plain_weights(kWGate) || (adapters && !layer.adapter_joins(kWGate))) return false;
   const Stack::Scope scope(steps.workspace);
   const Array weights[] = {plain_weights(kWGate), plain_weights(kWUp)};
   for (const int half : {kGateHalf, kUpHalf}) arguments.weights[half] = weights[half].get();
-  if (const Adapters adapters{*this, kWGate}) return adapters.join(arguments);
+  if (adapters) return adapters.join(arguments);
   run_gemm(steps, arguments);
   return true;
 }
