@@ -317,6 +317,9 @@ def test_qlora_compiles_whole(torch_device, tmp_path):
 
 def test_a_4_bit_model_generates(torch_device, tmp_path):
     model = in_four_bits(tmp_path, torch_device, quant_type="nf4")
+    # On some CPUs bitsandbytes would repack the weights, which fails for rows as short as these.
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
     ids = torch.randint(3, 64, (1, 5), device=torch_device)
     wanted = model.generate(ids, max_new_tokens=5, do_sample=False)
     gf.patch(model)
