@@ -68,7 +68,7 @@ def cast_like(x: Any, *tensors: Any) -> list[Any]:
 
 def cast_adapter(x: Any, *tensors: Any) -> list[Any]:
     """A GPU rounds an adapter to bfloat16 as it reads it. Otherwise the library would widen."""
-    if is_enabled(x) and x.is_cuda and torch.get_autocast_dtype("cuda") is torch.bfloat16:
+    if not is_enabled(x) or (x.is_cuda and torch.get_autocast_dtype("cuda") is torch.bfloat16):
         return list(tensors)
     return cast_like(x, *tensors)
 
