@@ -42,7 +42,7 @@ def main() -> None:
     for _ in range(8):
         fit = minimax(basis, mills * powers[:, 4] - powers[:, 3], tolerance * denominator)
         denominator = powers @ np.append(fit[0][3:], 1)
-    report("normal_cdf, N then D", fit)
+    report("normal_tail, N then D", fit)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,13 @@ struct Definition<6> : LinearUp {
   static constexpr Info kInfo{
       .name = "gelu_erf", .aliases = "geglu_erf", .gate = "x * (1 + erf(x / sqrt(2))) / 2"};
 
-  static GF_INLINE Dual gate(Real x, const Params&) { return weighted(x, normal_cdf(x)); }
+  // weighted(x, normal_cdf(x)) in fewer steps: on both sides, it is ReLU less |x| times the tail.
+  static GF_INLINE Dual gate(Real x, const Params&) {
+    const NormalTail tail = normal_tail(x);
+    const Real left_slope = tail.density * (tail.ratio - tail.distance);
+    return {fma(-(tail.distance * tail.ratio), tail.density, at_least(x, 0.0f)),
+            select(x < 0.0f, left_slope, 1.0f - left_slope)};
+  }
 };
 
 template <>

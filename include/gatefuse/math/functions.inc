@@ -43,15 +43,27 @@ GF_INLINE Dual soft_cap(Real x, Real beta) {
           s.slope * 4.0f};
 }
 
-// The tail is the density times Mills' ratio, which does not cancel as 1 + erf does. The
-// coefficients come from tools/fit_polynomials.py.
-GF_INLINE Dual normal_cdf(Real x) {
+// The normal distribution's mass beyond `distance` is `density * ratio` (Mills' ratio), which does
+// not cancel as 1 + erf does.
+struct NormalTail {
+  Real distance;  // |x|, but finite
+  Real density;
+  Real ratio;
+};
+
+// The coefficients come from tools/fit_polynomials.py.
+GF_INLINE NormalTail normal_tail(Real x) {
   const Real a = at_most(abs(x), 13.2f);  // where the density has just become zero
   const Real density = exp2_in_range(fma(a * a, -0.5f * kLog2E, -1.32574806f));
   const Real above = fma(fma(a + 6.9773974f, a, 21.026785f), a, 28.713408f);
   const Real below = fma(fma(fma(a + 6.975081f, a, 22.085924f), a, 35.05611f), a, 22.909992f);
-  const Real tail = density * divide(above, below);
-  return {select(x < 0.0f, tail, 1.0f - tail), density};
+  return {a, density, divide(above, below)};
+}
+
+GF_INLINE Dual normal_cdf(Real x) {
+  const NormalTail tail = normal_tail(x);
+  const Real mass = tail.density * tail.ratio;
+  return {select(x < 0.0f, mass, 1.0f - mass), tail.density};
 }
 
 // x * weight(x), for a weight that rises from 0 to 1. Where x is infinite and its factor is zero,
