@@ -7,7 +7,7 @@ function(gatefuse_test name)
 endfunction()
 
 gatefuse_test(host_test core/abi_test.cpp quantize/abi_test.cpp gemm/abi_test.cpp
-              core/divisor_test.cpp gemm/schedule_test.cpp)
+              core/divisor_test.cpp gemm/schedule_test.cpp elementwise/helpers_test.cpp)
 
 if(GATEFUSE_SANITIZE)
   target_sources(host_test PRIVATE cuda/cards_test.cpp)
@@ -27,7 +27,7 @@ target_link_libraries(test_layers PRIVATE gatefuse_flags GTest::gtest)
 
 gatefuse_test(decode_test decode/weights.cpp decode/decoding_layer.cpp decode/conversions_test.cpp
               decode/values_test.cpp decode/experts_test.cpp decode/codes_test.cpp
-              decode/codebook_test.cpp decode/refusals_test.cpp)
+              decode/codebook_test.cpp decode/refusals_test.cpp decode/dense_kernel_test.cpp)
 target_link_libraries(decode_test PRIVATE test_layers test_tensors)
 
 gatefuse_test(mlp_test mlp/values_test.cpp mlp/experts_test.cpp mlp/passes_test.cpp
@@ -38,6 +38,8 @@ include(${PROJECT_SOURCE_DIR}/examples/cblas.cmake)
 if(TARGET CBLAS::CBLAS)
   target_sources(mlp_test PRIVATE gemm/cblas_test.cpp)
   target_link_libraries(mlp_test PRIVATE CBLAS::CBLAS)
+else()
+  message(WARNING "CBLAS was not found: the tests of its callback are skipped")
 endif()
 
 # Sanitizers bring their own allocator, which these tests replace and which does not survive a fork.
@@ -69,6 +71,8 @@ if(CMAKE_CUDA_COMPILER)
   if(TARGET CUDA::cublas)
     target_sources(gpu_test PRIVATE gemm/cublas_test.cu)
     target_link_libraries(gpu_test PRIVATE test_tensors CUDA::cublas)
+  else()
+    message(WARNING "cuBLAS was not found: the tests of its callback are skipped")
   endif()
   set_tests_properties(gpu_test PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
 endif()

@@ -16,8 +16,6 @@ namespace {
 std::atomic<bool> uses_pdl = true;
 std::atomic<int32_t> most_threads = 0;
 
-Value index_of(DLDevice device) { return device.device_type == kDLCPU ? -1 : device.device_id; }
-
 void call_python(const char* name, Value* stack) {
   if (!call(name, "", stack))
     throw std::runtime_error(std::string(name) + " failed, and PyTorch has logged why.");
@@ -28,7 +26,7 @@ int64_t features_of(DLDevice device) {
   static std::array<std::atomic<int64_t>, kCachedDevices> cache;
   const size_t slot = index_of(device) + 1;
   if (slot < kCachedDevices && cache[slot] != 0) return cache[slot];
-  Value stack[] = {index_of(device)};
+  Value stack[] = {static_cast<Value>(index_of(device))};
   call_python("gatefuse::matmul_features", stack);
   if (slot < kCachedDevices) cache[slot] = static_cast<int64_t>(stack[0]);
   return static_cast<int64_t>(stack[0]);
@@ -84,7 +82,7 @@ Lender::Lender(DLDevice device) : device_(device) {
 
 Tensor Lender::empty(DLDataType dtype, int rank, const int64_t* shape) const {
   if (Tensor tensor = Tensor::empty(device_, dtype, rank, shape)) return tensor;
-  Value stack[] = {Value{dtype.bits} / 8, index_of(device_)};
+  Value stack[] = {Value{dtype.bits} / 8, static_cast<Value>(index_of(device_))};
   for (int axis = 0; axis < rank; ++axis) stack[0] *= shape[axis];
   call_python("gatefuse::try_allocating", stack);
   if (const std::string cause = take_string(stack[0]); !cause.empty())
@@ -124,12 +122,12 @@ void Lender::multiply(const gf_gemm& gemm) {
     call_python("gatefuse::take_failure", stack);
     throw std::runtime_error(take_string(stack[0]));
   }
-  if (allocates) gemm.d->data = results_.emplace_back(std::move(result)).describe().data;
+  if (allocates) gemm.d->data = results_.emplace_back(std::move(result)).data();
 }
 
 Tensor Lender::take_result(const void* address) {
   return std::move(*std::ranges::find_if(
-      results_, [&](const Tensor& each) { return each && each.describe().data == address; }));
+      results_, [&](const Tensor& each) { return each && each.data() == address; }));
 }
 
 }  // namespace gatefuse::torch

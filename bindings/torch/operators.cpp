@@ -94,7 +94,7 @@ class Call {
         stage == 0 ? plan.workspace_bytes : plan.mlp.stage_workspace_bytes[stage - 1];
     const Tensor workspace =
         context.workspace_bytes > 0 ? lender.bytes(context.workspace_bytes) : Tensor();
-    context.workspace = workspace ? workspace.describe().data : nullptr;
+    context.workspace = workspace ? workspace.data() : nullptr;
     lender.check(function(&context));
   }
 
@@ -197,7 +197,7 @@ void backward(Value* stack) {
         continue;
       DLTensor& gradient = described[index];
       results[index] = call.lender.empty(gradient.dtype, gradient.ndim, gradient.shape);
-      gradient.data = results[index].describe().data;
+      gradient.data = results[index].data();
     }
     call.run(stage, whole_plan, [&](const gf_context* context) {
       return gf_mlp_backward(&call.layer, &dy, &call.state, &gradients, context);

@@ -55,11 +55,13 @@ struct Abi {
 
   int32_t cpu = constant("aoti_torch_device_type_cpu");
   int32_t cuda = constant("aoti_torch_device_type_cuda");
-  std::array<Type, 7> types{{{gf::kBF16, constant("aoti_torch_dtype_bfloat16")},
+  std::array<Type, 9> types{{{gf::kBF16, constant("aoti_torch_dtype_bfloat16")},
                              {gf::kF32, constant("aoti_torch_dtype_float32")},
                              {gf::kF16, constant("aoti_torch_dtype_float16")},
                              {gf::kBytes, constant("aoti_torch_dtype_uint8")},
                              {gf::kBytes, constant("aoti_torch_dtype_bool")},
+                             {{kDLInt, 8, 1}, constant("aoti_torch_dtype_int8")},
+                             {{kDLFloat, 64, 1}, constant("aoti_torch_dtype_float64")},
                              {gf::kInt32, constant("aoti_torch_dtype_int32")},
                              {gf::kInt64, constant("aoti_torch_dtype_int64")}}};
 };
@@ -77,7 +79,6 @@ int32_t code_of(DLDataType dtype) {
 }
 
 int32_t type_of(DLDevice device) { return device.device_type == kDLCPU ? abi->cpu : abi->cuda; }
-int32_t index_of(DLDevice device) { return device.device_type == kDLCPU ? -1 : device.device_id; }
 
 template <class Item, class Convert>
 std::vector<Item> take_list(Value list, Convert convert) {
@@ -138,12 +139,17 @@ Tensor Tensor::share() const {
   return Tensor(handle);
 }
 
+void* Tensor::data() const {
+  void* address = nullptr;
+  abi->data(handle_.get(), &address);
+  return address;
+}
+
 DLTensor Tensor::describe() const {
-  DLTensor tensor{};
+  DLTensor tensor{data()};
   int64_t rank = 0;
   int32_t dtype = 0;
   int32_t device_type = 0;
-  abi->data(handle_.get(), &tensor.data);
   abi->rank(handle_.get(), &rank);
   abi->sizes(handle_.get(), &tensor.shape);
   abi->strides(handle_.get(), &tensor.strides);

@@ -35,6 +35,8 @@ class Tensor {
   // The same tensor again.
   [[nodiscard]] Tensor share() const;
 
+  [[nodiscard]] void* data() const;
+
   // It borrows the tensor's sizes and strides.
   [[nodiscard]] DLTensor describe() const;
 
@@ -65,6 +67,10 @@ Value give_tensors(std::vector<Tensor> tensors);
 // Makes `kernel` that of a gatefuse operator, for the CPU and for CUDA.
 using Kernel = void (*)(Value* stack, uint64_t arguments, uint64_t results);
 void implement(const char* name, Kernel kernel);
+
+inline int32_t index_of(DLDevice device) {
+  return device.device_type == kDLCPU ? -1 : device.device_id;
+}
 
 void* current_stream(int32_t device);
 int32_t thread_count();

@@ -15,7 +15,6 @@ struct Region {
       : count(count), task(task), state(state) {}
 
   void take_tasks() {
-    const KeepSubnormals scope;
     for (int32_t i = next++; i < count; i = next++) {
       task(state, i);
       const std::lock_guard lock(mutex);

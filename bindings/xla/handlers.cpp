@@ -111,7 +111,6 @@ ffi::Error run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
   context.parallel_for_state = &pool;
   context.threads = static_cast<int32_t>(
       attributes.threads > 0 ? attributes.threads : std::max<int64_t>(pool.num_threads(), 1));
-  const KeepSubnormals scope;
   return run(operands, results, attributes, {kDLCPU, 0}, context);
 }
 

@@ -218,7 +218,7 @@ typedef struct gf_options {
 /* The kernels of the GEMMs. A tile is tokens x sums, and needs Hopper (sm_90). */
 typedef enum gf_kernel {
   GF_KERNEL_AUTO = 0,
-  GF_KERNEL_DECODE = 1, /* forward, up to 64 tokens, from sm_80 on */
+  GF_KERNEL_DECODE = 1, /* forward, from sm_80 on; gf_linear_forward takes up to 64 tokens */
   GF_KERNEL_64X128 = 2,
   GF_KERNEL_128X128 = 3,
   GF_KERNEL_128X192 = 4,
@@ -349,7 +349,7 @@ typedef struct gf_plan {
   gf_mlp_plan mlp; /* for the layers */
 } gf_plan;
 
-/* How a call runs; it never changes the result. NULL gives the defaults. */
+/* How a call runs. Of these, only the matmul can change a result. NULL gives the defaults. */
 typedef struct gf_context {
   size_t struct_size;
   void* stream;                 /* CUDA: a cudaStream_t */

@@ -41,10 +41,12 @@ bool any_given(const Pointers*... pointers) {
   return ((pointers != nullptr) || ...);
 }
 
-// Whether an output has what only a quantized one takes.
-inline bool has_scales(const gf_output& output) {
-  return any_given(output.scale, output.columnwise_data, output.columnwise_scale,
-                   output.global_scale, output.given_scale, output.amax, output.zero_point);
+// For an output without a quant.
+inline void refuse_stray_scales(const gf_output& output, const char* name) {
+  if (any_given(output.scale, output.columnwise_data, output.columnwise_scale, output.global_scale,
+                output.given_scale, output.amax, output.zero_point)) {
+    refuse(name, " has scales, an amax or column-wise data, but no quant. Set ", name, ".quant.");
+  }
 }
 
 inline bool has_further_gradients(const gf_options& options) {

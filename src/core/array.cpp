@@ -131,7 +131,9 @@ Array Array::with_rows_of(const Shape& shape) const {
 }
 
 std::optional<Array> Array::for_blas() const {
-  for (const int fast : {-1, -2}) {
+  // A single column is one line. As many lines of one, it takes PyTorch's CPU ten times as long.
+  const int first = size(-1) == 1 && size(-2) > 1 ? -2 : -1;
+  for (const int fast : {first, -3 - first}) {
     const int slow = -3 - fast;
     if ((size(fast) > 1 && stride(fast) != 1) || (size(slow) > 1 && stride(slow) < size(fast)))
       continue;
@@ -165,6 +167,11 @@ std::pair<void*, size_t> Stack::rest() const {
   const size_t start = std::min(round_up(top_, kAlignment), capacity_);
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return {reinterpret_cast<void*>(base_ + start), capacity_ - start};
+}
+
+std::byte* address_of(const Array& array) {
+  alignas(Stack::kAlignment) static std::byte placeholder[Stack::kAlignment];
+  return array.data() != nullptr ? array.data() : placeholder;
 }
 
 }  // namespace gatefuse

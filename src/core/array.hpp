@@ -156,4 +156,7 @@ class Stack {
   size_t peak_ = 0;
 };
 
+// Never null, which would mean "absent". A plan's address counts only for its alignment.
+std::byte* address_of(const Array& array);
+
 }  // namespace gatefuse

@@ -42,6 +42,17 @@ void Steps::copy(const Array& source, const Array& target, const Array& bias,
   run({.function = Function::kCopy, .gate = from.get(), .y = &output, .options = &options});
 }
 
+void Steps::dequantize(const Array& data, const gf_scales& scales, const Array& values,
+                       const LiveRows& live) {
+  const gf_options options = live.options();
+  const gf_output output = plain_output(values);
+  run({.function = Function::kDequantize,
+       .gate = data.get(),
+       .scales = &scales,
+       .y = &output,
+       .options = &options});
+}
+
 Array Steps::matrix_of(const Array& tensor, bool dense_rows) {
   if (!tensor) return tensor;
   const std::optional<Array> view = tensor.as_matrix();

@@ -68,6 +68,9 @@ class Steps {
   void copy(const Array& source, const Array& target, const Array& bias = {},
             const LiveRows& live = {});
 
+  void dequantize(const Array& data, const gf_scales& scales, const Array& values,
+                  const LiveRows& live);
+
   // A view if the rows are evenly spaced, and with `dense_rows` each is dense too. Else a copy.
   Array matrix_of(const Array& tensor, bool dense_rows = false);
 
@@ -105,7 +108,7 @@ class Steps {
   }
 
   Stack workspace;
-  gf_linear_options wishes{sizeof(gf_linear_options)};  // the caller's path and kernel
+  gf_linear_options wishes{sizeof(gf_linear_options)};  // the caller's path, kernel and slices
   bool has_decoded = false;                             // see Decode::chained
 
  private:

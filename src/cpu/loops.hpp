@@ -1,6 +1,9 @@
 // The vector loops, compiled for each instruction set, as plain function pointers.
 #pragma once
 
+#include <array>
+
+#include "core/elementwise/problem.hpp"
 #include "cpu/decode/loops.hpp"
 #include "cpu/quantize/loops.hpp"
 

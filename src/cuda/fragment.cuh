@@ -110,4 +110,12 @@ class Fragment {
   alignas(kWords < 4 ? 4 * kWords : 16) uint32_t words_[kWords];
 };
 
+GF_DEVICE float load_float(const std::byte* address, Dtype dtype) {
+  Fragment<Mixed, 1> fragment;
+  fragment.load(address, dtype);
+  float value = 0;
+  fragment.unpack(&value, dtype);
+  return value;
+}
+
 }  // namespace gatefuse::cuda

@@ -21,7 +21,7 @@ GF_DEVICE uint32_t running_sum(uint32_t value) {
   return scan(value, [](uint32_t a, uint32_t b) { return a + b; });
 }
 
-// For a value that all lanes have. Once the compiler knows that, it needs no register in each.
+// Lane 0's value. Once the compiler knows that all lanes have it, it needs no register in each.
 GF_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
 GF_DEVICE uint32_t from_last_lane(uint32_t value) {

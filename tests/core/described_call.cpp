@@ -2,6 +2,8 @@
 
 #include "described_call.hpp"
 
+#include "elements.hpp"
+
 #include <algorithm>
 #include <functional>
 #include <numeric>
@@ -9,7 +11,6 @@
 
 namespace {
 
-int64_t pieces(int64_t count, int64_t each) { return (count + each - 1) / each; }
 int64_t up(int64_t count, int64_t multiple) { return pieces(count, multiple) * multiple; }
 
 bool has_global_scale(const gf_quant& recipe) {

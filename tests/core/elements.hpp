@@ -2,11 +2,16 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
 
 #include "gatefuse/gatefuse.hpp"
+
+inline constexpr std::array kFloatTypes{gf::kF32, gf::kF16, gf::kBF16};
+
+inline int64_t pieces(int64_t count, int64_t each) { return (count + each - 1) / each; }
 
 inline bool same_type(DLDataType a, DLDataType b) {
   return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;

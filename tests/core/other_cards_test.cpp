@@ -23,7 +23,7 @@ struct OtherCards : testing::TestWithParam<OtherCard> {
   }
 
   // How often a step of routed experts calls a matmul like PyTorch's on this card.
-  static int lent_gemms(DLDataType dtype, int64_t size, int64_t experts) {
+  static int lent_gemms(DLDataType dtype, int64_t size, int64_t experts, int32_t slices = 0) {
     const int64_t lacking = GetParam().major == 10 ? 0 : GF_MATMUL_ALLOCATES;
     int calls = 0;
     for (const Entry entry : {Entry::kMlpForward, Entry::kMlpBackward}) {
@@ -37,6 +37,8 @@ struct OtherCards : testing::TestWithParam<OtherCard> {
                       .matmul_features = kAllMatmulFeatures - GF_MATMUL_FP8 - lacking,
                       .outputs = size,
                       .top_k = 2});
+      call.mlp->depth_slices = slices;
+      EXPECT_EQ(call.plan_workspace(), GF_OK) << gf_last_error();
       call.matmul.effort = NaiveMatmul::Effort::kTouchNothing;
       EXPECT_EQ(call.run(), GF_OK) << gf_last_error();
       calls += call.matmul.calls;
@@ -78,6 +80,11 @@ TEST_P(OtherCards, ExpertsNeverGoToAMatmulThatWouldLoopOverThem) {
   EXPECT_EQ(lent_gemms(gf::kBF16, 15, 4), 0);
   EXPECT_EQ(lent_gemms(gf::kBF16, 16, 1023), 0);
   EXPECT_EQ(lent_gemms(gf::kBF16, 16, 4) > 0, GetParam().major == 10);
+}
+
+// Slices force our kernel, and must do so for the whole pass: only that one gathers.
+TEST_P(OtherCards, SlicesOfTheDepthKeepEveryGemmOfTheExperts) {
+  EXPECT_EQ(lent_gemms(gf::kBF16, 64, 4, 1), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(, OtherCards, testing::ValuesIn(kOtherCards),

@@ -13,8 +13,6 @@ namespace {
 using Codebooks = OnEachDevice;
 using Shape = std::vector<int64_t>;
 
-int64_t pieces(int64_t count, int64_t each) { return (count + each - 1) / each; }
-
 // Random, and with so few bits in each factor that FP32 holds the values exactly.
 struct CodebookWeights {
   CodebookWeights(const Shape& shape, int32_t block, bool nested, DLDevice device)

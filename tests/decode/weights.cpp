@@ -8,8 +8,6 @@ namespace {
 
 using Shape = std::vector<int64_t>;
 
-int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
-
 Shape in_bytes(Shape shape, int bits) {
   shape.back() = pieces(shape.back() * bits, 8);
   return shape;

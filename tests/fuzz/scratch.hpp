@@ -16,7 +16,6 @@ class Scratch {
   void give(Choices& choices, bool real);
 
   bool is_wrong() const { return wrong_; }
-  bool overwrites_saved() const { return overwrites_saved_; }
   bool unchanged() const;
 
   // Says of each tensor whether this stage, with this carry, may write it.

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "../core/bounded.hpp"
+#include "../core/elements.hpp"
 #include "../core/naive_matmul.hpp"
 #include "../core/test_devices.hpp"
 
@@ -14,7 +15,6 @@ using testing::HasSubstr;
 constexpr int64_t kTokens = 9;
 constexpr int64_t kDepth = 24;
 constexpr int64_t kWidth = 16;
-constexpr std::array kFloatTypes{gf::kF32, gf::kF16, gf::kBF16};
 constexpr std::array kFeatures{int64_t{0}, int64_t{GF_MATMUL_HALF}, int64_t{GF_MATMUL_WIDE},
                                kAllMatmulFeatures};
 

@@ -1,10 +1,10 @@
 // The values that the layer's tests go through.
 #pragma once
 
+#include "../core/elements.hpp"
 #include "../core/test_devices.hpp"
 #include "layer.hpp"
 
-inline constexpr std::array kFloatTypes{gf::kF32, gf::kF16, gf::kBF16};
 inline constexpr std::array kTrainingSaves{GF_SAVE_PREACT, GF_SAVE_FP8, GF_SAVE_INPUT};
 inline constexpr std::array kLayouts{GF_LAYOUT_SPLIT, GF_LAYOUT_HALVES, GF_LAYOUT_SWAPPED,
                                      GF_LAYOUT_PAIRS, GF_LAYOUT_UNGATED};

@@ -60,6 +60,15 @@ TEST_P(Gradients, EachAloneIsRightWithoutTheTensorsThatItDoesNotRead) {
   check_each_alone(c);
 }
 
+TEST_P(Gradients, ChunksDoNotCopyAnXThatTheyDoNotRead) {
+  LayerCase c = full_case(Form::kDense, device());
+  c.tokens = {2, 3};
+  c.input_strides = Strides::kReversed;  // so x is no matrix
+  c.save = GF_SAVE_INPUT;
+  c.chunk_tokens = 4;
+  check_each_alone(c);
+}
+
 TEST_P(Gradients, SoIsEachAloneWithAdapters) {
   for (const gf_save save : kTrainingSaves) {
     LayerCase c = adapted_case(device());

@@ -1,7 +1,7 @@
 // gf_quantize and gf_dequantize, for the formats that only weights have.
 #pragma once
 
-#include "core/tensor.hpp"
+#include "gatefuse/gatefuse.h"
 
 namespace gatefuse {
 

@@ -9,8 +9,8 @@ namespace gatefuse {
 
 // A GEMM for so few rows that reading the weights takes all its time:
 //
-//   with an activation   output = f(round(input gate^T + bias)) * v(round(input up^T + bias)) * row
-//   scale without one          output = input weights^T + bias
+//   with an activation   f(round(input gate^T + bias)) * v(round(input up^T + bias)) * row_scale
+//   without one          input weights^T + bias
 //
 // Sums are FP32, and `round` is to the inputs' type. Rows of no expert are not written.
 struct Decode {

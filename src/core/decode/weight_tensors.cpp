@@ -36,11 +36,6 @@ Weights placed(const Array& array) {
 
 }  // namespace
 
-std::byte* address_of(const Array& array) {
-  alignas(Stack::kAlignment) static std::byte placeholder[Stack::kAlignment];
-  return array.data() != nullptr ? array.data() : placeholder;
-}
-
 WeightTables tables_of(const gf_scales& scales, const WeightNames& names) {
   const gf_codebook codebook =
       scales.codebook != nullptr ? read_struct(scales.codebook, names.codebook) : gf_codebook{};

@@ -67,7 +67,4 @@ class WeightReader {
 // As nn.Linear holds them.
 Weights plain_weights(const Array& array);
 
-// Never null, which would mean "absent". A plan's address counts only for its alignment.
-std::byte* address_of(const Array& array);
-
 }  // namespace gatefuse

@@ -51,9 +51,7 @@ void read_output(Call& call, TensorReader& reader, Operand operand, const gf_out
                  const char* name) {
   const gf_output& output = call.outputs[operand - kY] = read_struct(given, name);
   if (output.quant != nullptr) return;
-  if (has_scales(output)) {
-    refuse(name, " has scales, an amax or column-wise data, but no quant. Set ", name, ".quant.");
-  }
+  refuse_stray_scales(output, name);
   call.tensors[operand] = reader.read(output.data, name);
 }
 

@@ -5,7 +5,6 @@
 #include "core/elementwise/layout.hpp"
 #include "core/gemm/matrices.hpp"
 #include "core/gemm/planes.hpp"
-#include "core/quantize/quant_arguments.hpp"
 #include "core/side_tensors.hpp"
 
 namespace gatefuse {

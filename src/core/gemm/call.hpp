@@ -78,7 +78,7 @@ struct GemmCall {
   Obstacle to_tiles;  // all but the decoding kernel
 };
 
-// Leaves the choice of kernel to plan_gemm, and the ledger to be checked with the workspace.
+// Leaves the choice of kernel to choose_kernel, and the ledger to be checked with the workspace.
 void read_gemm_call(const GemmArguments& arguments, GemmCall& call);
 
 }  // namespace gatefuse

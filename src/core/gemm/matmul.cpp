@@ -86,6 +86,8 @@ Operands prepared(Steps& steps, const PlainGemm& gemm, Dtype dtype) {
 }
 
 void lend(Steps& steps, const PlainGemm& gemm, Array& d) {
+  if (gemm.a.row_tokens || gemm.b.row_tokens || gemm.row_scale)
+    fail(GF_INTERNAL_ERROR, "a GEMM that gathers or scales its rows was about to be lent.");
   const bool fp8 = static_cast<bool>(gemm.a.scale);
   const bool native_bias = gemm.bias && !gemm.live && !fp8 && steps.matmul_has(GF_MATMUL_BIAS) &&
                            gemm.bias.dtype() == d.dtype() && gemm.bias.is_dense() &&

@@ -129,10 +129,7 @@ void read_result_scales(GemmCall& call, const gf_output& given, const Tensor& da
                                   extent_of_rows(call, data.shape), scale);
   call.ledger.add_output(scale);
   if (one_scale) {
-    if (quant.pow2 || quant.min_scale != FLT_MIN) {
-      refuse(data.name,
-             ".given_scale is used as it is, but pow2 or min_scale is set. Leave them out.");
-    }
+    refuse_shaping(quant, "given_scale");
     result.given_scale = data_as<float>(add_float(call, given.given_scale, "given_scale", false));
     result.global_scale = data_as<float>(add_float(call, given.global_scale, "global_scale", true));
   } else if (given.given_scale != nullptr || given.global_scale != nullptr) {
@@ -210,8 +207,7 @@ Checked<Result> read_result(GemmCall& call, const gf_output* pointer, const char
   const gf_output given = read_struct(pointer, name);
   refuse_zero_points(given.zero_point, name);
   if (given.quant == nullptr) {
-    if (has_scales(given))
-      refuse(name, " has scales, an amax or column-wise data, but no quant. Set ", name, ".quant.");
+    refuse_stray_scales(given, name);
     const auto [tensor, plane] = read_plane(call, given.data, name, shape, reference, rule);
     return {tensor, {plane}};
   }

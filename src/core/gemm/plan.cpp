@@ -12,8 +12,7 @@ namespace {
 constexpr uint32_t kMaxDecodeTokens = 64;
 
 // Null if the kernel can run.
-const char* obstacle_to_decoding(const GemmProblem& problem, const Card& card) {
-  if (card.major < 8) return "the decoding kernel needs sm_80 or later.";
+const char* obstacle_to_decoding(const GemmProblem& problem) {
   if (problem.backward() || problem.experts || problem.fp8())
     return "the decoding kernel is for the forward GEMM of 16-bit tokens, without experts.";
   if (problem.weights[0].transposed || problem.interleaved || problem.more.depth > 0)
@@ -40,7 +39,7 @@ const char* obstacle_to_tiles(const GemmProblem& problem, const Card& card, gf_k
 }
 
 const char* obstacle_to(gf_kernel kernel, const GemmCall& call, const Card& card) {
-  if (kernel == GF_KERNEL_DECODE) return obstacle_to_decoding(call.problem, card);
+  if (kernel == GF_KERNEL_DECODE) return obstacle_to_decoding(call.problem);
   const char* const obstacle = obstacle_to_tiles(call.problem, card, kernel);
   return obstacle == nullptr && call.to_tiles ? call.to_tiles.reason() : obstacle;
 }

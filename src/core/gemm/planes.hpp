@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/array.hpp"
-#include "core/decode/weight_tensors.hpp"
 #include "core/gemm/problem.hpp"
 
 namespace gatefuse {

@@ -107,7 +107,9 @@ void run_gemm(Steps& steps, const GemmArguments& arguments, gf_plan* plan) {
   GemmCall call{reader};
   read_gemm_call(arguments, call);
   steps.workspace.device = reader.device();
-  steps.wishes = {.kernel = call.linear.kernel, .path = call.linear.path};
+  steps.wishes = {.kernel = call.linear.kernel,
+                  .depth_slices = call.linear.depth_slices,
+                  .path = call.linear.path};
   if (steps.planning()) {
     call.ledger.check_each_output();
   } else {

@@ -23,13 +23,7 @@ Array values_of(Steps& steps, const DLTensor* data, const gf_scales* scales, Dty
                 const LiveRows& live = {}) {
   if (scales == nullptr) return Array(data);
   const Array values = steps.workspace.take(dtype, Array(data).shape());
-  const gf_options options = live.options();
-  const gf_output output = plain_output(values);
-  steps.run({.function = Function::kDequantize,
-             .gate = data,
-             .scales = scales,
-             .y = &output,
-             .options = &options});
+  steps.dequantize(Array(data), *scales, values, live);
   return values;
 }
 

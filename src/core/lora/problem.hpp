@@ -16,7 +16,7 @@ inline constexpr uint32_t kReduceColumns = 512;
 inline constexpr uint32_t kReduceRows = 16;
 
 // Reads each of up to two wide matrices once, for up to two products. `right` may have any type,
-// and is rounded to `dtype`. A mask has a byte for each value, which counts as 0 or 1.
+// and is rounded to `dtype`. A mask has a byte for each value, and drops it if that is 0.
 struct Reduce {
   struct Input {
     Plane wide;  // [rows, width]

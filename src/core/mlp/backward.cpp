@@ -310,7 +310,8 @@ void run_chunks(Pass& pass, const Array& dy, const Array& dx, const Gradients& g
                        ? steps.workspace.take(Dtype::kF32, like.transposed().shape()).transposed()
                        : steps.workspace.take(Dtype::kF32, like.shape());
   }
-  pass.for_each_chunk([&](const Layer& chunk, int64_t first) {
+  const bool reads_x = gradients.pass_the_activation() || gradients.read_hidden(pass.layer);
+  pass.for_each_chunk(reads_x, [&](const Layer& chunk, int64_t first) {
     Pass own(steps, chunk, pass.saved, steps.workspace);
     totals[kX] = dx.slice(0, first, chunk.tokens);
     Backward backward(own, totals, first > 0);

@@ -212,6 +212,9 @@ void Checker::read_experts(Direction direction) {
         reader_.describe(given_.top_k_index, "top_k_index", wide ? Dtype::kInt64 : Dtype::kInt32);
     layer_.top_k_index = Array(given_.top_k_index);
   }
+  if (index.shape.rank < 2 && x.rank > 1)
+    refuse(index.name, " has shape ", index.shape, "; it must be [", layer_.tokens,
+           ", k], even if k is 1.");
   layer_.top_k = index.shape.width();
   expect(index, "the chosen experts of each row of x", x.with_width(layer_.top_k),
          shape_of({layer_.tokens, layer_.top_k}));

@@ -67,7 +67,7 @@ const char* obstacle_in_options(const Layer& layer) {
   if (std::ranges::count(layer.quantized_weights, Format::kCodebook, &Weights::format) > 0)
     return "the decoding kernel reads no codebook.";
   if (layer.sorted.by_counts) return "the decoding kernel takes no row_counts.";
-  if (std::min({layer.rows(), layer.hidden_size, layer.intermediate_size, layer.outputs}) == 0)
+  if (std::min({layer.hidden_size, layer.intermediate_size, layer.outputs}) == 0)
     return "the layer is empty.";
   return nullptr;
 }
@@ -130,10 +130,10 @@ void submit(Pass& pass, Decode problem) {
 }  // namespace
 
 bool should_decode(const Layer& layer, DLDevice device) {
+  if (layer.rows() == 0) return false;
   const bool must = layer.has_quantized_weights() && is_forced(layer.wishes);
   const bool wished = must || layer.wishes.kernel == GF_KERNEL_DECODE;
-  const int64_t busy_experts =
-      std::clamp<int64_t>(layer.experts, 1, std::max<int64_t>(layer.rows(), 1));
+  const int64_t busy_experts = std::clamp<int64_t>(layer.experts, 1, layer.rows());
   if (!wished && layer.rows() > kMostDecodedRows * busy_experts) return false;
   const DecodeLimits limits = limits_of(layer, device);
   if (limits.obstacle != nullptr && must) {

@@ -61,7 +61,7 @@ void project_down(Pass& pass, const Hidden& hidden, const Array& y) {
 void run_in_chunks(Pass& pass, const Array& y) {
   Steps& steps = pass.steps;
   steps.write_matrix(y, [&](const Array& matrix) {
-    pass.for_each_chunk([&](const Layer& chunk, int64_t first) {
+    pass.for_each_chunk(true, [&](const Layer& chunk, int64_t first) {
       Pass own(steps, chunk, pass.saved, steps.workspace);
       const Hidden hidden(own, steps.workspace);
       activate(own, hidden.output());

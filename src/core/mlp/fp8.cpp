@@ -83,15 +83,7 @@ gf_output Fp8::output(const Fp8& other) const {
 void Fp8::dequantize(Steps& steps, const Array& values, const LiveRows& live) const {
   gf_scales given = scales();
   given.columnwise = columnwise ? 1 : 0;
-  const Array bytes = live.shaped(data);
-  const Array target = live.shaped(values);
-  const gf_options options = live.options();
-  const gf_output output = plain_output(target);
-  steps.run({.function = Function::kDequantize,
-             .gate = bytes.get(),
-             .scales = &given,
-             .y = &output,
-             .options = &options});
+  steps.dequantize(live.shaped(data), given, live.shaped(values), live);
 }
 
 Multiplicand Fp8::operand(Steps& steps, const Layer& layer, const LiveRows& live) const {

@@ -40,9 +40,12 @@ class Pass {
   void project(const gf_output& hidden, const gf_output* preact, bool zero_dead_rows = false);
 
   // Calls visit(chunk, first token) for each chunk of a dense layer, as a layer of its own.
+  // An x that nothing reads may have no memory.
   template <class Visitor>
-  void for_each_chunk(Visitor visit) {
-    const Array x = steps.matrix_of(layer[kX]);
+  void for_each_chunk(bool reads_x, Visitor visit) {
+    const Array x = reads_x
+                        ? steps.matrix_of(layer[kX])
+                        : steps.array(layer.dtype(), shape_of({layer.tokens, layer.hidden_size}));
     const Array row_scale = steps.matrix_of(layer[kRowScale]);
     Layer chunk = layer;
     for (int64_t first = 0; first < layer.tokens; first += layer.chunk_tokens) {

@@ -4,7 +4,8 @@
 
 #include <cstring>
 
-#include "core/elementwise/problem.hpp"
+#include "core/formats.hpp"
+#include "core/integers.hpp"
 
 namespace gatefuse {
 

@@ -138,6 +138,13 @@ void refuse_zero_points(const DLTensor* given, const char* name) {
   if (given != nullptr) refuse(name, " has a zero_point, but only int4 has those. Leave it out.");
 }
 
+void refuse_shaping(const Quant& quant, const char* name) {
+  if (!quant.pow2 && quant.min_scale == FLT_MIN) return;
+  refuse(name,
+         " is used as it is, but pow2 or min_scale is set, which shape a scale that is found. ",
+         "Leave them out here; updating the scale takes them.");
+}
+
 void refuse_weight_tables(const gf_scales& given, const char* name) {
   refuse_zero_points(given.zero_point, name);
   if (given.codebook != nullptr)

@@ -17,6 +17,9 @@ CheckedQuant read_quant(const gf_quant* given, const char* name);
 void refuse_zero_points(const DLTensor* given, const char* name);
 void refuse_weight_tables(const gf_scales& given, const char* name);
 
+// For a scale that the caller gives.
+void refuse_shaping(const Quant& quant, const char* name);
+
 // The values that a grid of scales covers.
 struct Extent {
   int64_t experts;  // each has a grid of its own

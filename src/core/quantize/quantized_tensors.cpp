@@ -159,11 +159,7 @@ void read_quantized_output(QuantizeArguments& arguments, const gf_output& given,
         ledger.add_output(arguments.reader.read_float(given.global_scale, names.global_scale)));
   }
   if (given.given_scale != nullptr) {
-    if (quant.pow2 || quant.min_scale != FLT_MIN) {
-      refuse(names.given_scale,
-             " is used as it is, but pow2 or min_scale is set, which shape a scale that is found. ",
-             "Leave them out here; updating the scale takes them.");
-    }
+    refuse_shaping(quant, names.given_scale);
     output.given_scale = data_as<float>(
         ledger.add_input(arguments.reader.read_float(given.given_scale, names.given_scale)));
   }

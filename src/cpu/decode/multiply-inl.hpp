@@ -1,6 +1,4 @@
 // Weights times a few tokens, in FP32. Read once for each target.
-//
-// A token's sums have the same order however many tokens there are, and so the same bits.
 
 #if defined(GATEFUSE_CPU_DECODE_MULTIPLY_INL_HPP_) == defined(HWY_TARGET_TOGGLE)
 #ifdef GATEFUSE_CPU_DECODE_MULTIPLY_INL_HPP_

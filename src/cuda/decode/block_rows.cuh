@@ -50,7 +50,7 @@ class alignas(16) BlockRows {
   GF_DEVICE bool move_on(const DecodePlan& plan) {
     if (!may_move_on(plan)) return false;
     const bool overflowed = count_ > kMostListed;
-    const uint32_t next = uniform(overflowed ? first_ : first_ + window_);
+    const uint32_t next = common(overflowed ? first_ : first_ + window_);
     if (next >= plan.rows) return false;
     __syncthreads();
     if (threadIdx.x == 0) {
@@ -62,8 +62,8 @@ class alignas(16) BlockRows {
     return true;
   }
 
-  GF_DEVICE uint32_t expert() const { return uniform(expert_); }
-  GF_DEVICE uint32_t count() const { return uniform(count_ > limit_ ? 0 : count_); }
+  GF_DEVICE uint32_t expert() const { return common(expert_); }
+  GF_DEVICE uint32_t count() const { return common(count_ > limit_ ? 0 : count_); }
   // The order of a list varies from run to run, but no row's result depends on its place.
   GF_DEVICE uint32_t row(const DecodePlan& plan, uint32_t index) const {
     return first_ + (plan.listed ? reinterpret_cast<const uint16_t*>(this + 1)[index] : index);

@@ -39,14 +39,14 @@ class DenseRows {
       const uint32_t feature = group.feature(half, row);
       next_[half] = weights.codes(0, weights.row_of(feature)) + first / 8 * Format::kBits + byte;
       ptx::materialize(next_[half]);
-      rows_left_[half] = static_cast<int>(ptx::settled(plan_->width - feature));
+      rows_left_[half] = static_cast<int>(ptx::moved(plan_->width - feature));
     }
-    depth_left_ = static_cast<int>(ptx::settled(plan_->depth - first - byte * 8 / Format::kBits));
-    target_ = ptx::settled(start + Stage::offset(row, byte));
-    own_ = ptx::settled(start + (kLaneWords == 1
-                                     ? Stage::offset(own_lane() % (2 * kHalfRows),
-                                                     own_lane() / (2 * kHalfRows) * kPieceBytes)
-                                     : Stage::offset(quad_id(), place_in_quad() * 4 * kLaneWords)));
+    depth_left_ = static_cast<int>(ptx::moved(plan_->depth - first - byte * 8 / Format::kBits));
+    target_ = ptx::moved(start + Stage::offset(row, byte));
+    own_ = ptx::moved(start + (kLaneWords == 1
+                                   ? Stage::offset(own_lane() % (2 * kHalfRows),
+                                                   own_lane() / (2 * kHalfRows) * kPieceBytes)
+                                   : Stage::offset(quad_id(), place_in_quad() * 4 * kLaneWords)));
   }
 
   // The rest can be worked out before the expert is known.
@@ -84,7 +84,7 @@ class DenseRows {
     const uint32_t own = Stage::in_chunk(stage + own_, chunk);
     if constexpr (kLaneWords == 1) {
       uint32_t squares[4];
-      ptx::load_squares<false>(own, squares);
+      ptx::load_matrices(own, squares);
       GF_UNROLL
       for (int i = 0; i < 4; ++i) words[i / kTiles / 2][i / kTiles % 2][i % kTiles][0] = squares[i];
     } else {

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "cuda/decode/block_rows.cuh"
-#include "cuda/quantize/site.cuh"
+#include "cuda/fragment.cuh"
+#include "gatefuse/math/scalar.hpp"
 
 namespace gatefuse::cuda {
 

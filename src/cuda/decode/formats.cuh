@@ -7,7 +7,7 @@
 #pragma once
 
 #include "core/decode/weights.hpp"
-#include "cuda/gemm/pair.cuh"
+#include "cuda/pair.cuh"
 #include "cuda/ptx/widen.cuh"
 
 namespace gatefuse::cuda {

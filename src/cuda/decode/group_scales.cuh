@@ -67,10 +67,10 @@ class GroupScales {
       const uint32_t first_row = place_in_quad() / kGroups % kRows;
       const uint32_t first_group = place_in_quad() % kGroups;
       const uint32_t lines = start + kGroups * kGroupBytes + quad_id() * sizeof(Lines);
-      column_ = ptx::settled(first + first_group * kGroup);
-      groups_ = ptx::settled(start + quad_id() * sizeof(Group));
-      target_ = ptx::settled(groups_ + first_group * kGroupBytes + first_row * 4);
-      lines_ = ptx::settled(lines + first_row * 8 * sizeof(Lines));
+      column_ = ptx::moved(first + first_group * kGroup);
+      groups_ = ptx::moved(static_cast<uint32_t>(start + quad_id() * sizeof(Group)));
+      target_ = ptx::moved(groups_ + first_group * kGroupBytes + first_row * 4);
+      lines_ = ptx::moved(static_cast<uint32_t>(lines + first_row * 8 * sizeof(Lines)));
 
       const uint32_t own = place_in_quad() % kRows;
       const Weights& weights = plan_.weights[own % 2];

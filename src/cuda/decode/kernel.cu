@@ -12,10 +12,11 @@
 // Limit     Memory bandwidth.
 
 #include "cuda/decode_fp8.cuh"
-#include "cuda/gemm/pair.cuh"
+#include "cuda/fragment.cuh"
 #include "cuda/gemm/steps.cuh"
+#include "cuda/pair.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/quantize/site.cuh"
+#include "gatefuse/math/scalar.hpp"
 
 namespace gatefuse::cuda {
 namespace {

@@ -3,11 +3,9 @@
 // Shapes    See Decode. Tokens are BF16 or FP16, weights in any format, and sums FP32.
 // Requires  What gpu_limits checks.
 // Block     Groups of rows, times slices of the depth, with a warp for each. Slices fill the GPU
-// when
-//           rows cannot, and groups share the tokens. The slices' sums meet in shared memory, in a
-//           fixed order.
-// Ring      Weights and tokens arrive by asynchronous copies, some steps before they are
-// multiplied.
+//           when rows cannot, and groups share the tokens. The slices' sums meet in shared memory,
+//           in a fixed order.
+// Ring      Weights and tokens arrive by asynchronous copies, some steps before their turn.
 //           A stage has each warp's weights, and then each slice's tokens.
 // Combining With rows kept apart, a block of the down GEMM has one token, and warps for each of its
 //           choices. Their weighted sums meet as those of slices do.
@@ -44,7 +42,7 @@ class DecodeWarp {
  public:
   GF_DEVICE explicit DecodeWarp(const DecodePlan& plan)
       : plan_(plan),
-        warp_(uniform(ptx::settled(threadIdx.x) / kWarpSize)),
+        warp_(common(ptx::moved(threadIdx.x) / kWarpSize)),
         group_index_(warp_),
         member_(plan.team.split(group_index_)),
         choice_(member_),
@@ -61,7 +59,7 @@ class DecodeWarp {
   GF_DEVICE Sums multiply(Source source, const Batch& batch) const {
     const uint32_t choice = blockIdx.y * plan_.routes.top_k + choice_;  // if the block combines
     const uint32_t id =
-        plan_.combining ? uniform(BlockRows::expert_of(plan_, choice)) : batch.rows.expert();
+        plan_.combining ? common(BlockRows::expert_of(plan_, choice)) : batch.rows.expert();
     const bool has_expert = !plan_.combining || id < plan_.experts;
     const uint32_t expert = has_expert ? id : 0;
     const uint32_t count = has_expert ? batch.count : 0;
@@ -105,7 +103,7 @@ class DecodeWarp {
   GF_DEVICE void list_addresses(const Batch& batch) const {
     const uint32_t top_k = plan_.routes.top_k;
     GF_NO_UNROLLING
-    for (uint32_t i = ptx::settled(threadIdx.x); i < (plan_.combining ? top_k : batch.count);
+    for (uint32_t i = ptx::moved(threadIdx.x); i < (plan_.combining ? top_k : batch.count);
          i += blockDim.x) {
       const uint32_t row = plan_.combining ? blockIdx.y * top_k + i : batch.row(plan_, i);
       ptx::at_place<const std::byte*>(addresses())[i] =
@@ -115,7 +113,7 @@ class DecodeWarp {
 
   static GF_DEVICE void copy_weights(Source& source, uint32_t stage) {
     source.take_step(stage, [](uint32_t place, const std::byte* address, bool exists) {
-      ptx::copy_or_clear<Source::kWantsNeighbours>(place, address, exists);
+      ptx::stage_if<Source::kWantsNeighbours>(place, address, exists);
     });
   }
 
@@ -123,7 +121,7 @@ class DecodeWarp {
                            uint32_t count) const {
     const uint32_t ahead = plan_.geometry.ahead;
     const bool has_work = group_.first < plan_.width && count > 0 && first_ < plan_.depth;
-    const uint32_t own_depth = ptx::settled(has_work ? plan_.depth - first_ : 0);
+    const uint32_t own_depth = ptx::moved(has_work ? plan_.depth - first_ : 0);
     uint32_t stage = 0;
     GF_NO_UNROLLING
     for (uint32_t step = 0; step < plan_.steps; ++step) {

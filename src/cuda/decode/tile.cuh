@@ -9,6 +9,9 @@
 #include "core/decode/problem.hpp"
 #include "core/divisor.hpp"
 #include "cuda/decode/formats.cuh"
+#include "cuda/ptx/cache.cuh"
+#include "cuda/ptx/registers.cuh"
+#include "cuda/ptx/shared.cuh"
 #include "cuda/ptx/staging.cuh"
 
 namespace gatefuse::cuda {
@@ -20,13 +23,13 @@ inline constexpr int kLineBytes = 128;
 
 // As lane_id(). What comes of this one is not moved out of the loop over batches, where it would
 // take registers from the main loop.
-GF_DEVICE uint32_t own_lane() { return ptx::settled(threadIdx.x) % kWarpSize; }
+GF_DEVICE uint32_t own_lane() { return ptx::moved(threadIdx.x) % kWarpSize; }
 GF_DEVICE uint32_t quad_id() { return own_lane() / 4; }
 GF_DEVICE uint32_t place_in_quad() { return own_lane() % 4; }
 
 // A value that all lanes have. This lets the compiler keep it, and all that follows from it, in the
 // registers that a warp has in common.
-GF_DEVICE uint32_t uniform(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
+GF_DEVICE uint32_t common(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
 
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Vector {

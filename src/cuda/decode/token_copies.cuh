@@ -14,18 +14,17 @@ class TokenCopies {
                         uint32_t addresses)
       : plan_(plan),
         addresses_(addresses),
-        token_(ptx::settled(group * Stage::kRowsAtOnce + own_lane() / Stage::kPieces)),
-        column_(ptx::settled(first + own_lane() % Stage::kPieces * kCodes)),
-        target_(ptx::settled(start + own_lane() % Stage::kPieces * kPieceBytes)) {}
+        token_(ptx::moved(group * Stage::kRowsAtOnce + own_lane() / Stage::kPieces)),
+        column_(ptx::moved(first + own_lane() % Stage::kPieces * kCodes)),
+        target_(ptx::moved(start + own_lane() % Stage::kPieces * kPieceBytes)) {}
 
   GF_DEVICE void copy_step(uint32_t stage, uint32_t count) {
     GF_NO_UNROLLING
     for (uint32_t token = token_; token < count;
          token += plan_.geometry.groups * Stage::kRowsAtOnce) {
-      ptx::copy_or_clear<false>(
-          Stage::offset(token, stage + target_),
-          ptx::at_place<const std::byte*>(addresses_)[token] + 2 * size_t{column_},
-          column_ < plan_.depth);
+      ptx::stage_if<false>(Stage::offset(token, stage + target_),
+                           ptx::at_place<const std::byte*>(addresses_)[token] + 2 * size_t{column_},
+                           column_ < plan_.depth);
     }
     column_ += plan_.step_depth;
   }

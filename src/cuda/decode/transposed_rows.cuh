@@ -37,10 +37,10 @@ class TransposedRows {
                                                : group.feature(piece / kTiles, piece % kTiles * 8);
     next_ = weights.codes(0, alternate(*plan_) ? 2 * feature : weights.row_of(feature)) +
             depth * weights.column_stride;
-    depth_left_ = static_cast<int>(ptx::settled(feature < plan_->width ? plan_->depth - depth : 0));
-    target_ = ptx::settled(start + offset(own_lane() / kPieces, piece));
-    own_ = ptx::settled(start +
-                        offset(own_lane() % 8 / 2 * 8 + own_lane() / 8 * 2 + own_lane() % 2, 0));
+    depth_left_ = static_cast<int>(ptx::moved(feature < plan_->width ? plan_->depth - depth : 0));
+    target_ = ptx::moved(start + offset(own_lane() / kPieces, piece));
+    own_ =
+        ptx::moved(start + offset(own_lane() % 8 / 2 * 8 + own_lane() / 8 * 2 + own_lane() % 2, 0));
   }
 
   GF_DEVICE void choose(uint32_t expert) { next_ += expert * own_weights().expert_stride; }
@@ -68,8 +68,9 @@ class TransposedRows {
   GF_DEVICE void read(uint32_t stage, uint32_t chunk, Words& words) const {
     GF_UNROLL
     for (int i = 0; i < 2 * kTiles; ++i) {
-      ptx::load_squares<true>(((stage + own_) ^ i * kPieceBytes) + chunk * (kStageBytes / kChunks),
-                              words[0][i / kTiles][i % kTiles]);
+      ptx::load_transposed_matrices(
+          ((stage + own_) ^ i * kPieceBytes) + chunk * (kStageBytes / kChunks),
+          words[0][i / kTiles][i % kTiles]);
     }
   }
 

@@ -16,7 +16,7 @@ class WarpSums {
 
   // The tokens of the warp's slice begin at `start` in each stage.
   GF_DEVICE WarpSums(uint32_t start, uint32_t count)
-      : tokens_(ptx::settled(
+      : tokens_(ptx::moved(
             start + Tokens::offset(min_of(quad_id(), count - 1), place_in_quad() * kPieceBytes))) {}
 
   // A loop from a settled zero is not peeled, which would double the code.
@@ -24,7 +24,7 @@ class WarpSums {
                           uint32_t count, bool scales_sums) {
     if (Scales::kMayScaleSums && scales_sums) {
       GF_NO_UNROLLING
-      for (uint32_t chunk = ptx::settled(0); chunk < Source::kChunks; chunk += kChunksAtOnce)
+      for (uint32_t chunk = ptx::moved(0U); chunk < Source::kChunks; chunk += kChunksAtOnce)
         add_chunks<kTokenTiles, Scales::kMayScaleSums>(source, scales, stage, chunk, count);
     } else {
       add_tiles<1, kTokenTiles>(source, scales, stage, count);
@@ -75,7 +75,7 @@ class WarpSums {
         add_chunks<kLeast, kScaled>(source, scales, stage, chunk, count);
     } else {
       GF_NO_UNROLLING
-      for (uint32_t chunk = ptx::settled(0); chunk < Source::kChunks; chunk += kChunksAtOnce)
+      for (uint32_t chunk = ptx::moved(0U); chunk < Source::kChunks; chunk += kChunksAtOnce)
         add_chunks<kLeast, kScaled>(source, scales, stage, chunk, count);
     }
   }
@@ -107,7 +107,7 @@ class WarpSums {
         constexpr int kTogether = kScaled != Scales::kScalesSums
                                       ? 1
                                       : ceil_div(kLive, ceil_div(kLive, kScaled ? 4 - kRun : 5));
-        if (tile > 0 && tile % kTogether == 0 && tile * kTileTokens >= ptx::settled(count)) break;
+        if (tile > 0 && tile % kTogether == 0 && tile * kTileTokens >= ptx::moved(count)) break;
         add_run<kScaled>(rows, scales, stage + tokens_, tile, first + run);
       }
     }

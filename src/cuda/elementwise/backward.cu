@@ -1,5 +1,5 @@
 #include "cuda/elementwise/launch.cuh"
-#include "cuda/kernels.cuh"
+#include "cuda/elementwise/steps.cuh"
 
 namespace gatefuse::cuda {
 

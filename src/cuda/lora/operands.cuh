@@ -2,10 +2,10 @@
 #pragma once
 
 #include "core/lora/problem.hpp"
-#include "cuda/gemm/pair.cuh"
+#include "cuda/fragment.cuh"
+#include "cuda/pair.cuh"
+#include "cuda/ptx/cache.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/staging.cuh"
-#include "cuda/quantize/site.cuh"
 
 namespace gatefuse::cuda {
 

@@ -25,4 +25,9 @@ __device__ __forceinline__ void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+// Brings a line into L2. That is coherent, so another kernel may still be writing there.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 }  // namespace gatefuse::ptx

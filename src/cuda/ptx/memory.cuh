@@ -77,4 +77,11 @@ __device__ __forceinline__ void store_global(void* address, const uint32_t* word
   }
 }
 
+// 16 bytes that are read once, and so must not push anything out of L1.
+__device__ __forceinline__ void load_once(const void* address, uint32_t* words) {
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
+}
+
 }  // namespace gatefuse::ptx

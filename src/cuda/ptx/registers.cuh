@@ -5,7 +5,8 @@
 
 namespace gatefuse::ptx {
 
-// A copy that the compiler must make here, and cannot turn into a choice among many values.
+// A copy that the compiler must make here. It cannot turn that into a choice among many values, nor
+// keep the value's terms, in more registers, and add them up again at each use.
 __device__ __forceinline__ float moved(float value) {
   asm volatile("" : "+f"(value));
   return value;

@@ -53,12 +53,4 @@ GF_DEVICE uint32_t opaque_thread_index() {
   return static_cast<uint32_t>(index);
 }
 
-GF_DEVICE float load_float(const std::byte* address, Dtype dtype) {
-  Fragment<Mixed, 1> fragment;
-  fragment.load(address, dtype);
-  float value = 0;
-  fragment.unpack(&value, dtype);
-  return value;
-}
-
 }  // namespace gatefuse::cuda

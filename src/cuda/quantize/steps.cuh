@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/quantize/plan.hpp"
+#include "core/quantize/scale_update.hpp"
 #include "cuda/launch.cuh"
 
 namespace gatefuse::cuda {
@@ -12,5 +13,7 @@ cudaError_t finish_sums(const QuantizeProblem& problem, const Sweep& last, const
 
 cudaError_t sweep_forward(const QuantizeProblem& problem, const Queue& queue, Sweep& last);
 cudaError_t sweep_backward(const QuantizeProblem& problem, const Queue& queue, Sweep& last);
+
+cudaError_t update_scales(const ScaleUpdate& update, const Queue& queue);
 
 }  // namespace gatefuse::cuda

@@ -1,4 +1,4 @@
-#include "cuda/kernels.cuh"
+#include "cuda/quantize/steps.cuh"
 
 namespace gatefuse::cuda {
 namespace {

@@ -32,10 +32,7 @@ GF_DEVICE void store(const Grid& grid, uint32_t row, uint32_t column,
 }
 
 GF_DEVICE float weight_of(const ChoiceValues& weights, uint32_t choice) {
-  if (!weights) return 1;
-  float value[1];
-  load(Grid{weights.at(choice), 0, 0, weights.dtype}, 0, 0, value);
-  return value[0];
+  return weights ? load_float(weights.at(choice), weights.dtype) : 1;
 }
 
 }  // namespace gatefuse::cuda

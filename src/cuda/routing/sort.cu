@@ -31,8 +31,7 @@ GF_DEVICE uint32_t* totals_of(const Sort& sort) {
   return sort.counts + (sort.segments > 1 ? sort.routes.experts * sort.segments : 0);
 }
 
-// The lanes that have this one's value. __match_any_sync takes a turn for each distinct value, and
-// was most of the sort's time.
+// The lanes that have this one's value. __match_any_sync would take a turn for each distinct value.
 GF_DEVICE uint32_t lanes_with(uint32_t value, uint32_t most) {
   uint32_t lanes = kAllLanes;
   for (uint32_t bit = 1; bit <= most; bit *= 2) {

@@ -1,6 +1,6 @@
 // From tokens to their rows and back. A block has one token, so each is read or written once.
 
-#include "cuda/ptx/staging.cuh"
+#include "cuda/ptx/cache.cuh"
 #include "cuda/routing/pieces.cuh"
 #include "cuda/routing/steps.cuh"
 

@@ -1,8 +1,9 @@
 // Which weights a column of a warp's sums comes from, and the values of its columns and rows.
 #pragma once
 
+#include "cuda/fragment.cuh"
 #include "cuda/gemm/warp_tile.cuh"
-#include "cuda/quantize/site.cuh"
+#include "gatefuse/math/scalar.hpp"
 
 namespace gatefuse::cuda {
 

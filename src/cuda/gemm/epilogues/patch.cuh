@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/gemm/epilogues/columns.cuh"
-#include "cuda/gemm/pair.cuh"
+#include "cuda/pair.cuh"
 #include "cuda/ptx/shared.cuh"
 
 namespace gatefuse::cuda {

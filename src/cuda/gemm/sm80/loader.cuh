@@ -14,7 +14,6 @@ namespace gatefuse::cuda::sm80 {
 
 inline constexpr int kThreads = 256;
 inline constexpr int kStepDepth = 32;
-inline constexpr int kMmaDepth = 16;
 
 // Where one of a tile's rows or columns is in an operand.
 struct Place {

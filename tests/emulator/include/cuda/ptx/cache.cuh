@@ -12,4 +12,9 @@ void store_evict_last(void* address, uint32_t value) {
   *static_cast<Word*>(address) = static_cast<Word>(value);  // UBSan checks the alignment
 }
 
+// A GPU would forgive an address outside the tensor, but ASan does not.
+inline void prefetch(const void* address) {
+  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
+
 }  // namespace gatefuse::ptx

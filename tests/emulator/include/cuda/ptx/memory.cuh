@@ -71,4 +71,6 @@ void store_global(void* address, const uint32_t* words) {
   std::memcpy(address, words, kBytes);
 }
 
+inline void load_once(const void* address, uint32_t* words) { load_global<16>(address, words); }
+
 }  // namespace gatefuse::ptx

@@ -35,6 +35,4 @@ inline uint32_t transposed(uint32_t pair) {
   return element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
 }
 
-inline void load_once(const void* address, uint32_t* words) { load_global<16>(address, words); }
-
 }  // namespace gatefuse::ptx
