@@ -24,6 +24,7 @@ from gatefuse._cli import (
     formula,
     main,
     measure,
+    meta_model,
     model_layer,
     workload,
 )
@@ -182,7 +183,7 @@ def test_only_one_contender_of_a_models_layer_is_patched(tmp_path):
     save_tiny_config("qwen3_moe", tmp_path)
     config = workload.read_config(tmp_path / "config.json")
     torch.manual_seed(0)
-    layer = model_layer.build(config, 64, True, "float32", "cpu")
+    layer = model_layer.build(meta_model.find(config), 64, "float32", "cpu")
     x, results, ours = torch.randn(1, 5, 64), [], []
     for module in (layer.patched, layer.stock, layer.batched):
         with torch.profiler.profile() as profile:
@@ -205,7 +206,8 @@ def test_bench_compiles_both_forms_of_a_models_layer(run, tmp_path, monkeypatch)
     ("flags", "reason"), [([], "GB free"), (["--width", 8], "--width overrides the config")]
 )
 def test_bench_says_why_a_models_layer_is_left_out(run, tmp_path, monkeypatch, flags, reason):
-    monkeypatch.setattr(model_layer, "_free_bytes", lambda device: 1000)
+    free = iter([10**9, 1000])  # for the MLP, and then for the layer
+    monkeypatch.setattr(model_layer, "free_bytes", lambda device: next(free))
     status, printed, message = run(*save_tiny_config("llama", tmp_path), *flags)
     assert (status, printed.count("\nMLP forward"), "model's layer" in printed) == (0, 4, False)
     assert reason in message
@@ -328,6 +330,10 @@ def test_a_configs_alpha(tmp_path):
         ("gpt_neox", Activation("gelu_erf"), 24576, 6144, False),
         ("nemotron_h", Activation("relu2"), 7688, 4096, False),
         ("t5", Activation("relu"), 2048, 512, False),
+        ("gpt2", Activation("gelu_tanh"), 3072, 768, False),
+        ("falcon", Activation("gelu_erf"), 18176, 4544, False),
+        ("whisper", Activation("gelu_erf"), 1536, 384, False),
+        ("lfm2", Activation("silu"), 8192, 2560, True),
         ("gpt_oss", Activation("clamped_silu", limit=7, alpha=1.702, offset=1), 2880, 2880, True),
     ],
 )
@@ -335,13 +341,43 @@ def test_real_configs(tmp_path, family, act, width, depth, gated):
     pytest.importorskip("transformers").AutoConfig.for_model(family).save_pretrained(tmp_path)
 
     def read(*arguments):
-        return workload.read(_parser().parse_args(["bench", "--config", *map(str, arguments)]))
+        return workload.read(_parser().parse_args(["bench", "--config", *map(str, arguments)]))[:5]
 
     file = tmp_path / "config.json"
     assert read(tmp_path) == (act, width, depth, gated, file)
     file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")  # as Notepad saves it
     flags = "--width", 8, "--act", "GLU", "--gated"
     assert read(file, *flags) == (Activation("sigmoid"), 8, depth, True, file)
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        (dict(model_type="t5", feed_forward_proj="gated-gelu"), ("gelu_tanh", 2048, 512, True)),
+        (
+            dict(model_type="llava", text_config=dict(model_type="llama", num_hidden_layers=1)),
+            ("silu", 11008, 4096, True),
+        ),
+    ],
+)
+def test_a_config_may_leave_out_its_defaults(tmp_path, config, wanted):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    job = workload.read(_parser().parse_args(["bench", "--config", str(tmp_path)]))
+    assert (job.act.name, job.width, job.depth, job.gated) == wanted
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        (dict(num_hidden_layers=10**6), "it has more than 1000 layers"),
+        (dict(hidden_act="SiLU"), "KeyError: 'SiLU'"),
+    ],
+)
+def test_why_transformers_cannot_build_a_model(run, tmp_path, changes, reason):
+    config = dict(model_type="llama", hidden_act="silu", hidden_size=32, intermediate_size=16)
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    status, _, message = run(*SMALL, "--config", tmp_path)
+    assert (status, reason in message) == (0, True)
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-gated"]])
@@ -392,6 +428,8 @@ def test_a_configs_limit(tmp_path, name):
         (["bench", "--config", "missing.json"], None, "cannot read missing.json: No such file"),
         (["bench"], "{", "it is not JSON"),
         (["bench"], "[]", "holds a list"),
+        (["bench"], '{"peft_type": "LORA"}', "it is no model's config"),
+        (["bench"], f'{{"hidden_act": "silu", "d_model": 8, "d_ff": {10**30}}}', "for its weights"),
         (["bench"], '{"hidden_act": "xielu"}', "hidden_act is 'xielu'. Pass --act."),
         (["bench"], '{"hidden_act": "silu"}', "none of moe_intermediate_size"),
         (["bench"], '{"hidden_act": "silu", "d_ff": [1, 2]}', "d_ff is [1, 2], not one size"),

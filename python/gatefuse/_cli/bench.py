@@ -120,6 +120,18 @@ def _plot(title: str, results: Sequence[Result], suffix: str) -> bytes:
     return content.getvalue()
 
 
+def _check_weights_fit(job: workload.Workload, itemsize: int, device: str) -> None:
+    """With their gradients. Fewer tokens would not help."""
+    from gatefuse._cli import model_layer
+
+    needed = 2 * (2 + job.gated) * job.width * (job.depth or 0) * itemsize
+    if needed > (free := model_layer.free_bytes(device)):
+        raise Refusal(
+            f"an MLP of {job.depth} x {job.width} needs {needed / 1e9:,.1f} GB for its weights, and "
+            f"{device} has {free / 1e9:.1f} GB free. Pass a smaller --width or --depth."
+        )
+
+
 def _own_layer(job: workload.Workload, device: str, arguments: Namespace) -> Any:
     """The layer of the model that --config names. Without one, the rest is still worth timing."""
     from gatefuse._cli import model_layer
@@ -127,11 +139,12 @@ def _own_layer(job: workload.Workload, device: str, arguments: Namespace) -> Any
     if job.config is None or job.depth is None:
         return None
     try:
+        if isinstance(job.layer, str):
+            raise Skipped(job.layer)
         for flag in ("width", "depth", "act", "gated"):
-            if getattr(arguments, flag) is not None:
+            if getattr(job.layer, flag) not in (None, getattr(job, flag)):
                 raise Skipped(f"--{flag} overrides the config")
-        config = workload.read_config(job.config)
-        return model_layer.build(config, job.depth, job.gated, arguments.dtype, device)
+        return model_layer.build(job.layer, job.depth, arguments.dtype, device)
     except Skipped as reason:
         print(f"The model's own layer is not timed: {reason}.", file=sys.stderr)
         return None
@@ -150,7 +163,7 @@ def _measure(
             times = itertools.chain(times, measure.measure_layer(layer, tokens, arguments.compile))
         measured = []
         for index, work in enumerate(works, len(results) + 1):
-            progress(f"{index} of {len(counts) * len(works)}: {work}, {tokens} tokens")
+            progress(f"{index} of {len(counts) * len(works)}: {work}, tokens: {tokens}")
             measured.append({"work": work, "tokens": tokens, "times": next(times)})
         results += measured
 
@@ -159,7 +172,8 @@ def _report(
     setting: Mapping[str, Any], results: Sequence[Result], arguments: Namespace, finished: bool
 ) -> None:
     title = ", ".join(f"{key} {value}" for key, value in setting.items() if value is not None)
-    print(f"{title}\nMedians of wall-clock time, Python included.\n")
+    print(f"{title}\nMedians of wall-clock time, Python included.")
+    print("The spread is the interquartile range of gatefuse's times.\n")
     print(table([_line(result) for result in results]) + _advice(results), flush=True)
 
     def may_write(path: Path | None) -> bool:
@@ -179,6 +193,7 @@ def run(arguments: Namespace) -> int:
     device = arguments.device or ("cpu" if obstacle("cuda") else "cuda")
     if reason := obstacle(device):
         raise Refusal(f"{device} is unavailable: {reason}")
+    _check_weights_fit(job, getattr(torch, arguments.dtype).itemsize, device)
     params = ",".join(f"{key}={value:g}" for key, value in job.act.params.items())
     setting = {
         "act": f"{job.act.name}:{params}".rstrip(":"),

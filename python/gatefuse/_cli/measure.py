@@ -45,7 +45,7 @@ def _contenders(ours: Function, theirs: Function | None, compile: bool) -> dict[
 
 
 def _leaves_mma_sync_unused(device: str) -> bool:
-    """On the cards that it is for, nobody has measured it, so dense layers take it only if told."""
+    """Off Hopper, dense layers take it only if told."""
     return device == "cuda" and torch.cuda.get_device_capability()[0] != 9
 
 
@@ -70,7 +70,7 @@ def measure(
     workload: Workload, tokens: int, dtype: str, device: str, compile: bool
 ) -> Iterator[Times]:
     """For the activation and the MLP of `works`, in order."""
-    act, width, depth, gated, _ = workload
+    act, width, depth, gated, *_ = workload
     planes = 2 if gated else 1
 
     def normal(*shape: int, sigma: float = 1.0) -> Tensor:

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,32 +30,6 @@ def interleave(contenders: Mapping[str, Round], rounds: int = 9) -> Times:
         low, median, high = statistics.quantiles(values[1:])  # the first round warms up
         times[name] = {"us": round(median, 3), "spread": round((high - low) / median, 3)}
     return times
-
-
-def in_graph(calls: Sequence[Call]) -> Round:
-    """GPU time alone. Each output outlives the next call, so the two never share memory."""
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        previous = None
-        for call in calls:
-            previous = call()  # noqa: F841
-        graph.capture_end()
-    torch.cuda.current_stream().wait_stream(stream)
-
-    def run() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # keeps the GPU busy while the timed replay is queued
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1000 / len(calls)
-
-    return run
 
 
 def on_host(

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gatefuse._activation import DEFINITIONS, Activation
-from gatefuse._cli import gating
-from gatefuse._cli.terminal import Refusal, require
+from gatefuse._cli.terminal import Refusal, Skipped, require
 
 # The names of transformers that are not aliases of ours.
 _ACTIVATIONS = {"gelu": "gelu_erf", "gelu_python": "gelu_erf"} | dict.fromkeys(
     ("gelu_fast", "gelu_accurate", "gelu_python_tanh"), "gelu_tanh"
 )
-_WIDTHS = "moe_intermediate_size", "intermediate_size", "d_ff"
+_WIDTHS = "moe_intermediate_size", "intermediate_size", "d_ff", "encoder_ffn_dim"
+_GATED_FLAGS = "is_gated_act", "use_gated_mlp", "use_swiglu_ffn"
 
 
 class Workload(NamedTuple):
@@ -25,6 +25,7 @@ class Workload(NamedTuple):
     depth: int | None
     gated: bool
     config: Path | None = None  # the file that they came from
+    layer: Any = None  # that config's meta_model.Found, or else why there is none
 
 
 def _parse_act(text: str) -> Activation:
@@ -96,6 +97,8 @@ def _activation_of(config: Mapping[str, Any]) -> Activation:
             if act.name == "silu" and config.get("swiglu_limit"):
                 return _parse_act(f"clamped_silu:limit={config['swiglu_limit']}")
             return act
+    if "model_type" not in config:
+        raise Refusal("this file has no model_type and no activation, so it is no model's config.")
     raise Refusal("the config names no activation. Pass --act.")
 
 
@@ -105,8 +108,7 @@ def _is_gated(act: Activation, flag: bool | None, config: Mapping[str, Any] | No
             raise Refusal(f"{act.name} has no ungated form. Leave out --no-gated.")
         return True
     if flag is None and config is not None:
-        width_key = next((key for key in _WIDTHS if config.get(key) is not None), None)
-        flag = gating.is_gated(config, width_key)
+        flag = next((config[key] for key in _GATED_FLAGS if type(config.get(key)) is bool), None)
         if flag is None:
             print(
                 "Neither the config nor transformers tells whether this MLP is gated. It is timed "
@@ -116,17 +118,37 @@ def _is_gated(act: Activation, flag: bool | None, config: Mapping[str, Any] | No
     return flag is not False
 
 
+def _layer_of(config: Mapping[str, Any]) -> Any:
+    require("gatefuse.torch", "this command")
+    from gatefuse._cli import meta_model
+
+    try:
+        return meta_model.find(config)
+    except Skipped as reason:
+        return str(reason)
+
+
 def read(arguments: Namespace) -> Workload:
-    """A flag overrides the config. For a mixture of experts, this is one expert."""
+    """Flags come first, then the layer that transformers builds, and then the config's own keys.
+
+    For a mixture of experts, this is one expert.
+    """
     act = None if arguments.act is None else _parse_act(arguments.act)
-    width, depth, path, config = arguments.width, arguments.depth, None, None
+    width, depth, gated = arguments.width, arguments.depth, arguments.gated
+    path = config = layer = None
     if arguments.config is not None:
         path = _find_config(arguments.config)
         config = read_config(path)
+        if not isinstance(layer := _layer_of(config), str):
+            act, width, depth = act or layer.act, width or layer.width, depth or layer.depth
+            # An activation that transforms up has no ungated form.
+            gated = (
+                layer.gated or bool(DEFINITIONS[act.name].up_formula) if gated is None else gated
+            )
         act = act or _activation_of(config)
         width = width or _size(config, "--width", *_WIDTHS)
         depth = depth or _size(config, "--depth", "hidden_size", "d_model")
     elif width is None:
         raise Refusal("give a shape with --width, or a model with --config.")
     act = act or Activation("silu")
-    return Workload(act, width, depth, _is_gated(act, arguments.gated, config), path)
+    return Workload(act, width, depth, _is_gated(act, gated, config), path, layer)
