@@ -1,9 +1,11 @@
 """Pickles name a class by its public module, so that the private ones are free to move.
 
-Those of release 0.1 name private modules. tests/release loads one of each kind.
+The price is that `inspect.getsource` does not find these classes.
+
+Pickles of release 0.1 name private modules. tests/release loads one of each kind.
 """
 
-# Each class with the name that those pickles have for it.
+# Each class with its private name, which is what such a pickle has.
 RELEASED_NAMES: list[tuple[type, str]] = []
 
 

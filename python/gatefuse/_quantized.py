@@ -56,6 +56,8 @@ class Quantized(Generic[Array]):
         if quant.recipe == "tensor" and global_scale is None:
             scale, global_scale = None, scale
         if zero_point is not None:
+            if quant.dtype != "int4":
+                raise ValueError(f"zero_point is given, but {quant} has none; only int4 can.")
             self._zero_point = zero_point
         elif quant.zero_point and data is not None:
             raise ValueError(f"zero_point is None, but {quant} has one. Pass it.")

@@ -9,28 +9,28 @@ __all__ = ["glu"]
 
 
 # Each is what PyTorch raises, and also what gatefuse 0.1 did.
-class OddSizeError(RuntimeError, ValueError):
+class _OddSizeError(RuntimeError, ValueError):
     pass
 
 
-class ScalarError(RuntimeError, IndexError):
+class _ScalarError(RuntimeError, IndexError):
     pass
 
 
-class DtypeError(NotImplementedError, TypeError):
+class _DtypeError(NotImplementedError, TypeError):
     pass
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half along `dim`, times the sigmoid of the second, in input's memory format."""
     if input.ndim == 0:
-        raise ScalarError("input is a scalar; it must have an axis to halve.")
+        raise _ScalarError("input is a scalar; it must have an axis to halve.")
     if input.size(dim) % 2 != 0:
-        raise OddSizeError(
+        raise _OddSizeError(
             f"input has shape {list(input.shape)}; its size at dim {dim} must be even."
         )
     if not input.is_floating_point():
-        raise DtypeError(
+        raise _DtypeError(
             f"input has the dtype {input.dtype}; it must be float32, float16 or bfloat16."
         )
     dim %= input.ndim

@@ -13,7 +13,7 @@ from torch.utils._device import DeviceContext
 
 T = TypeVar("T")
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
+PLAIN = Tensor, torch.nn.Parameter  # any other subclass has a meaning of its own
 
 
 def without_default_device(function: Callable[..., T]) -> Callable[..., T]:
@@ -68,9 +68,7 @@ def is_direct(*tensors: Tensor | None) -> bool:
         return False
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _ORDINARY
-            or not (tensor.is_cuda or tensor.is_cpu)
-            or tensor.is_neg()
+            type(tensor) not in PLAIN or not (tensor.is_cuda or tensor.is_cpu) or tensor.is_neg()
         ):
             return False
     return not (

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,6 +87,7 @@ def test_functional_glu_on_a_transposed_input_exports_to_onnx(tmp_path, dynamo):
         def forward(self, x):
             return functional.glu(x.transpose(1, 2), 1)
 
+    onnxruntime = pytest.importorskip("onnxruntime")
     x, file = normal(2, 3, 8), str(tmp_path / "glu.onnx")
     torch.onnx.export(Model().eval(), (x,), file, input_names=["x"], dynamo=dynamo)
     (y,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})

@@ -382,6 +382,11 @@ MEMORY = dict(encoder_output=normal(KEYS, BATCH, HIDDEN))
         ({}, masked("padding", PADDED.float()), "attention_mask has the dtype"),
         ({}, masked("padding", PADDED[:, 0, 0]), "attention_mask has shape"),
         ({}, masked("padding", cu_seqlens_q=starts(0, 1)), "cu_seqlens_q has shape"),
+        (
+            {},
+            masked("padding", cu_seqlens_q=starts(0, 2, 6), cu_seqlens_kv=starts(0, 1, 6)),
+            "cu_seqlens_kv is given",
+        ),
         ({}, masked("arbitrary"), "attention_mask is a NoneType"),
         ({}, masked("arbitrary", PADDED[None]), "attention_mask has shape"),
         ({}, biased("post_scale_bias"), "core_attention_bias is a NoneType"),
@@ -395,6 +400,11 @@ MEMORY = dict(encoder_output=normal(KEYS, BATCH, HIDDEN))
 def test_forward_refuses_by_name(options, call, message):
     with pytest.raises((TypeError, ValueError), match=f"^{message}"):
         build(**options)(**dict(hidden_states=normal(QUERIES, BATCH, HIDDEN)) | call)
+
+
+def test_a_causal_mask_sees_nothing_of_a_window_to_the_right():
+    with pytest.warns(UserWarning, match="sees nothing to the right"):
+        compare(({}, masked("causal", window_size=(2, 3))), "cpu")
 
 
 def test_a_causal_window_alone_makes_nothing_causal():

@@ -1,4 +1,10 @@
 import pytest
+import torch
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
 
 
 @pytest.fixture

@@ -65,6 +65,15 @@ def test_zero_experts_are_left_alone():
         gf.patch(Stacks("identity"))
 
 
+def test_experts_that_cap_their_weights_are_left_alone():
+    class Capped(Stacks):
+        def forward(self, x, weights, index):
+            return super().forward(x, weights.clamp(max=2), index)
+
+    with pytest.warns(UserWarning, match="changes extreme weights"):
+        gf.patch(Capped())
+
+
 def test_experts_that_drop_tokens_are_left_alone():
     class Dropping(Stacks):
         def forward(self, x, weights, index):

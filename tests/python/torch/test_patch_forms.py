@@ -398,6 +398,63 @@ def test_a_projection_with_settings_runs_its_own_forward(linear, calls):
     assert_alike(got, results(module, x))
 
 
+LOOKALIKES = {
+    "a clamp": lambda m, x: F.linear(x, m.weight, m.bias).clamp(-8, 8),
+    "signs in evaluation": lambda m, x: F.linear(
+        x, m.weight if m.training else m.weight.sign(), m.bias
+    ),
+    "a frozen weight": lambda m, x: F.linear(x, m.weight.detach(), m.bias),
+    "a scaled gradient": lambda m, x: F.linear(x / 4 + (0.75 * x).detach(), m.weight, m.bias),
+    "float32 results": lambda m, x: F.linear(x.float(), m.weight.float(), m.bias.float()),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_projection_that_is_only_nearly_linear_runs_its_own_forward(name, calls):
+    linear = type("Lookalike", (Scaled,), dict(forward=LOOKALIKES[name]))
+    module = Block(FORMS["any names"][0], linear).eval()
+    module.to(torch.bfloat16 if name == "float32 results" else torch.float32)
+    x = 20 * torch.randn(5, HIDDEN).to(module.gamma.dtype)
+    stock = copy.deepcopy(module)
+    assert "silu in glu" in gf.patch(module).patched[""]
+    calls.clear()
+    torch.testing.assert_close(results(module, x), results(stock, x))
+    assert calls == ["glu"]
+
+
+@pytest.mark.parametrize("save", ["preact", "input"])
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_projections_buffers_are_updated_once_and_never_by_the_probe(wrap, save):
+    def build():
+        torch.manual_seed(0)
+        module = Block(FORMS["any names"][0])
+        wrap(module.c)
+        return module
+
+    module, stock, x = build(), build(), torch.randn(9, HIDDEN)
+    assert ("keeps its activations" in gf.patch(module, save=save).patched[""]) == (save == "input")
+    torch.testing.assert_close(module.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert_alike(results(module, x), results(stock, x))
+    torch.testing.assert_close(module.state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError])
+@pytest.mark.parametrize("part", ["a", "c", "inside"])
+def test_the_error_of_a_hook_is_not_taken_for_a_refusal(part, error):
+    module, seen = Block(lambda m, x: m.c(m.inside(swiglu(m, x)))), []
+    gf.patch(module)
+
+    def fail_once(*_):
+        seen.append(part)
+        if len(seen) == 1:
+            raise error("from the hook")
+
+    getattr(module, part).register_forward_hook(fail_once)
+    with pytest.raises(error, match="from the hook"):
+        module(torch.randn(9, HIDDEN))
+    assert seen == [part]
+
+
 def test_an_activation_keeps_the_order_of_its_inputs_strides():
     module, x = nn.GLU(), torch.randn(2, 5, 24).transpose(0, 1)
     wanted = module(x)
@@ -420,6 +477,13 @@ def test_an_mlp_that_holds_another_is_in_the_report():
     module.other = Block(FORMS["any names"][0])
     report = gf.patch(module)
     assert (list(report.patched), list(report.skipped)) == (["other"], [""])
+
+
+def test_projections_that_are_too_large_for_a_probe():
+    with torch.device("meta"):
+        module = Block(FORMS["any names"][0], lambda *sizes: nn.Linear(*(n << 20 for n in sizes)))
+    with pytest.warns(UserWarning, match="is too large for a probe"):
+        gf.patch(module)
 
 
 def test_odd_neighbours_raise_nothing():

@@ -9,10 +9,9 @@ from tiny_checkpoints import plain
 from tiny_models import Graphs, results, step, tiny
 
 import gatefuse.torch as gf
-from gemm_checks import assert_near, exact
+from gemm_checks import FP8_ROUNDING, assert_near, exact
 
 # One rounding to E4M3 is as large as this many to BF16.
-FP8_ROUNDING = 16
 
 
 def layer_of(family, device="cpu"):
@@ -64,7 +63,7 @@ def test_other_layers_run_in_their_own_dtype_and_say_why(family, reason):
     model = tiny(family)
     gf.patch(model)
     wanted = step(model)
-    assert all(reason in text for text in gf.patch(model, fp8=True).patched.values())
+    assert {reason in text for text in gf.patch(model, fp8=True).patched.values()} == {True}
     torch.testing.assert_close(step(model), wanted, rtol=0, atol=0)
 
 

@@ -78,13 +78,15 @@ def test_transposed_and_ungated(calls):
 
 @pytest.mark.parametrize("save", ["preact", "input"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_under_checkpointing(torch_device, reentrant, save):
+def test_under_checkpointing(torch_device, reentrant, save, calls):
     model = with_lora(tiny("llama", torch_device), lora_dropout=0.2)
     model.gradient_checkpointing_enable(dict(use_reentrant=reentrant))
     model.enable_input_require_grads()
     wanted = step(model)
     gf.patch(model, save=save)
+    calls.clear()
     assert_alike(step(model), wanted)
+    assert set(calls) == {"gated_mlp"}
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -107,7 +109,7 @@ def test_float32_adapters_on_a_16_bit_base(torch_device, autocast, calls):
             assert_near(ours.grad.bfloat16(), exact(theirs.grad), 12)
 
 
-def test_49_each_call_reads_the_adapters_state(calls):
+def test_each_call_reads_the_adapters_state(calls):
     sizes = dict(hidden_size=1, intermediate_size=1, num_attention_heads=1)
     mlp = transformers.models.llama.modeling_llama.LlamaMLP(transformers.LlamaConfig(**sizes))
     peft.inject_adapter_in_model(config(["up_proj"], r=1, lora_alpha=1), mlp)
@@ -217,10 +219,23 @@ def test_adapters_on_stacked_experts(patch_first, calls):
         gf.patch(model)
     model = with_lora(model, [], **options)
     if not patch_first:
-        assert "PEFT adds its adapters to the stacked weights" in str(gf.patch(model))
+        report = gf.patch(model)
+        assert "PEFT adds its adapters to the stacked weights" in str(report)
+        assert report.skipped == {}
     calls.clear()
     assert_alike(step(model), wanted)
     assert calls == ["moe_mlp"] * 2
+
+
+def test_a_rank_past_the_limit_is_in_the_report(calls):
+    mlp = tiny("llama").model.layers[0].mlp
+    peft.inject_adapter_in_model(peft.LoraConfig(r=4097, target_modules=["up_proj"]), mlp)
+    x = torch.randn(3, mlp.gate_proj.in_features)
+    wanted = results(mlp, x)
+    assert "in glu, since an adapter has a rank over 4096" in str(gf.patch(mlp))
+    calls.clear()
+    assert_alike(results(mlp, x), wanted)
+    assert calls == ["glu"]
 
 
 def test_it_compiles_whole_and_follows_changes():
@@ -236,7 +251,11 @@ def test_it_compiles_whole_and_follows_changes():
 def test_under_inductor(torch_device):
     patched, stock, x = (each.to(torch_device) for each in twins())
     torch.compiler.reset()
-    assert_alike(results(torch.compile(patched, fullgraph=True), x), results(stock, x))
+    compiled = torch.compile(patched, fullgraph=True)
+    assert_alike(results(compiled, x), results(stock, x))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as run:
+        results(compiled, x)
+    assert {"gatefuse::mlp_forward", "gatefuse::mlp_backward"} <= {x.name for x in run.events()}
 
 
 def test_saved_adapters_load_without_gatefuse(tmp_path):

@@ -341,6 +341,22 @@ def test_a_cast_spares_the_codes(pair, dtype, calls):
     assert (y - wanted).abs().max() < 4 * torch.finfo(dtype).eps * wanted.abs().max()
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("format", ["NVFP4A16", "FP8_BLOCK"])
+def test_a_cast_spares_the_scales(family, format, checkpoint):
+    """With weights this small, NVFP4's global scale is too large for float16."""
+    folder = checkpoint(family, format, initializer_range=0.008)
+    model, reference = packed(folder), unpacked(folder, format)
+    gf.patch(model)
+    mlp, x = model.model.layers[0].mlp, 30 * torch.randn(1, 1, 128).half()
+    scales = {name: each for name, each in mlp.state_dict().items() if "scale" in name}
+    before = bytes_of(scales)
+    nn.Module.to(model, torch.float16)
+    assert bytes_of({name: mlp.state_dict()[name] for name in scales}) == before != {}
+    y, wanted = mlp(x)[0], reference.model.layers[0].mlp(x.float())[0]
+    assert (y - wanted).abs().max() < 4 * torch.finfo(y.dtype).eps * wanted.abs().max()
+
+
 @pytest.mark.parametrize("format", ["FP8_DYNAMIC", "fp8"])
 def test_hooks_and_adapters(format, checkpoint, calls):
     peft = pytest.importorskip("peft")
@@ -356,6 +372,17 @@ def test_hooks_and_adapters(format, checkpoint, calls):
     calls.clear()
     assert_alike(results(model), results(reference))
     assert calls == ["glu", "gated_mlp"] * 2
+
+
+def test_adapters_on_weights_that_have_another_name(checkpoint, calls):
+    peft = pytest.importorskip("peft")
+    folder, adapters = checkpoint("llama", "W4A16"), peft.LoraConfig(target_modules=["up_proj"])
+    gf.patch(model := tiny.load(folder))
+    with pytest.raises(AttributeError, match="call it once before patch"):
+        peft.get_peft_model(model, adapters)
+    (model := tiny.load(folder))(IDS)
+    gf.patch(model)
+    assert_alike(results(peft.get_peft_model(model, adapters)), results(unpacked(folder, "W4A16")))
 
 
 def test_dispatched_projections(checkpoint):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from tensors import randn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -15,10 +16,7 @@ from cases import DTYPES, MODEL_ACTIVATIONS, PACKED_LAYOUTS, SILU, inputs, pack,
 from devices import TorchDevice
 from gatefuse import _spec
 
-
-def randn(device, *shape, dtype=torch.float32, grad=False, seed=0):
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    return values.to(device, dtype).requires_grad_(grad)
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def mlp(device, dtype=torch.float32, glu=lambda x: gf.glu(x, act="silu")):
@@ -31,11 +29,6 @@ def mlp(device, dtype=torch.float32, glu=lambda x: gf.glu(x, act="silu")):
 def eager_swiglu(x):
     gate, up = x.chunk(2, -1)
     return F.silu(gate) * up
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

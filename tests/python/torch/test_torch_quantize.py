@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from test_torch import fresh_compiler, randn  # noqa: F401 (the fixture applies here too)
+from tensors import randn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gatefuse.torch as gf
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def contents(value):

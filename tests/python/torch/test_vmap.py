@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from test_torch import randn
+from tensors import randn
 from torch.autograd.functional import jacobian
 from torch.utils._pytree import tree_map
 

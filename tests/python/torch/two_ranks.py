@@ -12,6 +12,7 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import gatefuse.torch as gf
 from gatefuse.compat import transformer_engine
+from gatefuse.torch._patch.plan import Plan
 
 CASES = {}
 WHOLE = Replicate()
@@ -321,6 +323,12 @@ def train(model, ids):
     return [whole(weight.detach()) - old for weight, old in zip(model.parameters(), before)]  # noqa: B905
 
 
+def run_or_fail(*arguments, run=Plan.run):
+    y = run(*arguments)
+    assert y is not None, "a patched module ran its own forward"
+    return y
+
+
 def compare_training(family, shard, split_batch):
     for patch_first in (False, True):
         model, ids = tiny(family), torch.randint(3, 64, (2, 9))
@@ -329,7 +337,9 @@ def compare_training(family, shard, split_batch):
         shard(model)
         assert len((report or gf.patch(model)).patched) == 2
         own = ids[dist.get_rank()][None] if split_batch else ids
-        for got, each in zip(train(model, own), wanted, strict=True):
+        with mock.patch.object(Plan, "run", autospec=True, side_effect=run_or_fail):
+            trained = train(model, own)
+        for got, each in zip(trained, wanted, strict=True):
             torch.testing.assert_close(got, each, rtol=0, atol=1e-3 * each.abs().max().item())
 
 

@@ -13,6 +13,10 @@ def refuse(reason: str, **arguments: Any) -> None:
             raise ValueError(f"{name} is {shown}, but {reason}.")
 
 
+def is_same(a: Any, b: Any) -> bool:
+    return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and a.tolist() == b.tolist())
+
+
 def one_of(choices: Collection[str | None], **arguments: Any) -> None:
     for name, value in arguments.items():
         if value not in choices:

@@ -260,10 +260,12 @@ class TransformerLayer(nn.Module):
                 encoder_output=encoder_output,
                 enc_dec_attn_mask=enc_dec_attn_mask,
             )
-        if "padding" not in own.kind and not (is_decoder and "padding" in cross.kind):
-            checks.refuse(
-                "no mask type has padding", cu_seqlens_q=cu_seqlens_q, cu_seqlens_kv=cu_seqlens_kv
-            )
+        if not (is_decoder and "padding" in cross.kind):
+            if "padding" not in own.kind:
+                checks.refuse("no mask type has padding", cu_seqlens_q=cu_seqlens_q)
+            if not checks.is_same(cu_seqlens_kv, cu_seqlens_q):
+                reason = "only cross-attention with padding reads one that is not cu_seqlens_q"
+                checks.refuse(reason, cu_seqlens_kv=cu_seqlens_kv)
         bias = _bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
         return self._run(
             hidden_states,

@@ -52,6 +52,11 @@ def _window(mask: Mask) -> tuple[int, int] | None:
             "attention causal.",
             stacklevel=2,
         )
+    if causal and right > 0:
+        warnings.warn(
+            f"{mask.names[2]} is {mask.window}, but a causal mask sees nothing to the right.",
+            stacklevel=2,
+        )
     return None if left < 0 else (left, 0 if causal else right)
 
 

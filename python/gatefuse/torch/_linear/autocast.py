@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from gatefuse.torch._dispatch import PLAIN
 from gatefuse.torch._tensors import DTYPES
 
 
@@ -39,7 +40,7 @@ def _cast(tensor: Any, dtype: torch.dtype) -> Any:
     if not isinstance(tensor, Tensor) or tensor.dtype is dtype or tensor.dtype not in DTYPES:
         return tensor
     if torch.compiler.is_compiling() or not (
-        type(tensor) in (torch.nn.Parameter, Tensor)
+        type(tensor) in PLAIN
         and tensor.dtype is torch.float32
         and tensor.requires_grad
         and tensor.is_leaf

@@ -23,7 +23,7 @@ from gatefuse.torch._linear import autocast, errors, operators, tables
 from gatefuse.torch._linear.operators import COUNT, INPUT, NOTHING, PREACT, TRANSPOSED, Operands
 
 _CAST = Operands._fields.index("row_scale")  # autocast casts the operands before this one
-_MOST_DECODED = 128  # tokens
+_MOST_DECODED = 384  # tokens; kMostDecodedRows of the library
 # Without the Python frame around each.
 _forward, _backward = operators.forward._op, operators.backward._op
 

@@ -15,8 +15,8 @@ from gatefuse.torch._linear import autocast
 from gatefuse.torch._linear.adapter import NAMES, Adapter, checked
 from gatefuse.torch._quantize import Quantized
 
-# An adapter has the first four kinds, and a weight at most five of the others.
-A, B, BIAS, MASK = range(4)
+# An adapter has the first four kinds (then a bias and a mask), and a weight at most five others.
+A, B = 0, 1
 _KINDS = 11
 MOST = 3 * 9
 _FIELDS = 8

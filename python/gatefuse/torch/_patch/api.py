@@ -5,15 +5,15 @@ A forward set on the instance would stay bound to the original in the copies of 
 
 import copy
 import functools
-import sys
 import warnings
 from dataclasses import dataclass, field
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any
 
 from torch import nn, strided
 
 from gatefuse.torch._linear.mlp import Save, mlp_mode
+from gatefuse.torch._patch.forms import Plan as _Plan  # noqa: F401 (its name in those pickles)
 from gatefuse.torch._patch.packed import compressed
 from gatefuse.torch._patch.plan import Plan
 from gatefuse.torch._patch.planner import Planner
@@ -161,18 +161,3 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         _restore(module)
         compressed.give_back(module)
-
-
-# A pickle of release 0.1 has a whole plan, as named tuples. Of that only `save` is still needed.
-class _Plan:
-    def __new__(cls, form: Any, choice: Any, save: Save, bypassed: Any) -> Any:
-        return Planner(save, False)
-
-
-class _Forgotten:
-    def __new__(cls, *fields: Any) -> Any:
-        return None
-
-
-_FORMS: Any = SimpleNamespace(Dense=_Forgotten, Experts=_Forgotten, Choice=_Forgotten)
-sys.modules[f"{__package__}.forms"] = _FORMS

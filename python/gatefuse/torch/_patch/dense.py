@@ -1,20 +1,21 @@
 """Runs the projections and the activation of a dense MLP, as fused as they allow right now."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn, strided
 
 from gatefuse._spec import UNGATED, Spec
-from gatefuse.torch._dispatch import without_default_device
+from gatefuse.torch._dispatch import PLAIN, without_default_device
 from gatefuse.torch._functional import apply_spec
 from gatefuse.torch._linear.adapter import with_mask
 from gatefuse.torch._linear.mlp import Recipe, Save, apply, mlp_mode
 from gatefuse.torch._onnx import is_exporting
 from gatefuse.torch._patch import fp8, projections
-from gatefuse.torch._patch.packed.formats import PLAIN
 from gatefuse.torch._patch.projections import NOT_PLAIN, WRAPPED, Projection, forward_of
 from gatefuse.torch._patch.recompute import save_less
+from gatefuse.torch._patch.refusal import RefusedCall
 from gatefuse.torch._patch.watch import is_hooked
 from gatefuse.torch._tensors import DTYPES
 
@@ -92,7 +93,10 @@ class Dense:
         recipe = self.recipe
         if self.fp8_recipe is not None and not fp8.obstacle_in(w_gate, w_down):
             recipe = self.fp8_recipe
-        return apply(recipe, (*floats, None, None, None, None, None))
+        try:
+            return apply(recipe, (*floats, None, None, None, None, None))
+        except (TypeError, ValueError) as error:
+            raise RefusedCall(str(error)) from error
 
     def _run_wrapped(self, x: Tensor, *layers: Any) -> Any:
         found = WRAPPED if is_exporting() else self.read(*[y for y in layers if y is not None])
@@ -103,6 +107,14 @@ class Dense:
             except RuntimeError as error:
                 error.add_note(f"gatefuse ran each projection's own forward, since {dtype}.")
                 raise
+        try:
+            return self._run_read(x, layers, found, dtype)
+        except (TypeError, ValueError) as error:
+            raise RefusedCall(str(error)) from error
+
+    def _run_read(
+        self, x: Tensor, layers: Sequence[Any], found: list[Projection], dtype: torch.dtype | None
+    ) -> Any:
         weights: list[Any] = [None] * 3
         biases, adapters = weights.copy(), weights.copy()
         for slot in (1, 0, 2) if self.up_first else (0, 1, 2):
@@ -126,6 +138,12 @@ class Dense:
         return hidden if down is None else self.project(hidden, down)
 
     def activate(self, gate: Tensor, up: Tensor | None) -> Any:
+        try:
+            return self._activate(gate, up)
+        except (TypeError, ValueError) as error:
+            raise RefusedCall(str(error)) from error
+
+    def _activate(self, gate: Tensor, up: Tensor | None) -> Any:
         strides = gate.stride()
         if gate.is_contiguous() or all(a >= b for a, b in zip(strides, strides[1:], strict=False)):  # noqa: RUF007 (Dynamo)
             return apply_spec(self.spec, gate, up)

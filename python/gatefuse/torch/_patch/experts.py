@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from gatefuse._spec import Spec
-from gatefuse.torch._dispatch import without_default_device
+from gatefuse.torch._dispatch import PLAIN, without_default_device
 from gatefuse.torch._linear.mlp import Recipe, Save, apply, mlp_mode
 from gatefuse.torch._patch import fp8
-from gatefuse.torch._patch.packed.formats import PLAIN
+from gatefuse.torch._patch.refusal import RefusedCall
+from gatefuse.torch._patch.watch import AttributePath
 from gatefuse.torch._tensors import DTYPES
 
-Path = tuple[str, ...]
 # What follows x: a router's two results in either order, the number of rows that each expert has
 # among rows that are sorted, or nothing, if all have equally many.
 Routing = Literal["index, weights", "weights, index", "counts", "equal"]
@@ -36,7 +36,7 @@ class Experts:
         self,
         spec: Spec,
         transposed: bool,
-        paths: Sequence[Path | None],
+        paths: Sequence[AttributePath | None],
         routing: Routing,
         habits: Habits,
         save: Save = "preact",
@@ -99,7 +99,10 @@ class Experts:
             if self.habits.wraps:
                 index = torch.where(index < 0, index + experts, index)
 
-        y: Tensor = apply(recipe, (*floats, None, weights, index, offsets, None))
+        try:
+            y: Tensor = apply(recipe, (*floats, None, weights, index, offsets, None))
+        except (TypeError, ValueError) as error:
+            raise RefusedCall(str(error)) from error
         dtype = x.dtype if self.habits.result == "x" else y.dtype
         if self.habits.result == "promoted" and weights is not None:
             dtype = torch.promote_types(dtype, weights.dtype)

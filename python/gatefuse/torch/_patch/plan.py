@@ -11,6 +11,7 @@ from gatefuse.torch._dispatch import without_default_device
 from gatefuse.torch._patch.cards import is_usable
 from gatefuse.torch._patch.experts import Experts
 from gatefuse.torch._patch.program import Program
+from gatefuse.torch._patch.refusal import RefusedCall
 from gatefuse.torch._patch.watch import Watch
 from gatefuse.torch._tensors import DTYPES
 
@@ -37,8 +38,11 @@ class Plan:
                 return None
         try:
             route = self._route(module, inputs)
+        except (TypeError, ValueError):  # a setting has become something that cannot be compared
+            return None
+        try:
             return None if route is None else route.run(module, *inputs)
-        except (TypeError, ValueError):  # a refusal; the module knows better, or has its own error
+        except RefusedCall:
             return None
 
     @without_default_device

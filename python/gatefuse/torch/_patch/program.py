@@ -11,22 +11,21 @@ from gatefuse.torch._linear.mlp import Save
 from gatefuse.torch._linear.tables import has_codebook
 from gatefuse.torch._patch import fp8
 from gatefuse.torch._patch.dense import Dense
-from gatefuse.torch._patch.experts import Path
 from gatefuse.torch._patch.packed import known
 from gatefuse.torch._patch.projections import Projection
-from gatefuse.torch._patch.recompute import save_less
+from gatefuse.torch._patch.recompute import has_buffers, save_less
+from gatefuse.torch._patch.watch import AttributePath
 
 
 @dataclass
 class Program:
     function: Callable[..., Any]  # of a GraphModule that it never reads, module, dense and inputs
     dense: Dense
-    fused: tuple[Path, ...]  # the projections that `dense.run` gets
+    fused: tuple[AttributePath, ...]  # the projections that `dense.run` gets
     has_down: bool  # whether a projection follows the activation, fused or not
     obstacle: str  # what keeps the MLP from being one call, if anything
     save: Save  # for the whole program, where there is an obstacle
     needs_rows: bool  # the forward has a case of its own for an empty input
-    has_state: bool  # which running it again would change twice
     wants_fp8: bool = False
 
     def use_fp8(self) -> None:
@@ -42,7 +41,7 @@ class Program:
                 return None
         if self.needs_rows and any(each.numel() == 0 for each in inputs):
             return None
-        if self.save == "preact" or (self.has_state and self.save == "input"):
+        if self.save == "preact":
             return self.function(None, module, self.dense, *inputs)
         return save_less(self.save, self.obstacle, self.function, None, module, self.dense, *inputs)
 
@@ -64,7 +63,9 @@ class Program:
             elif self.wants_fp8:
                 reason = fp8.obstacle_in(found[0].weight, found[-1].weight)
             return f"{spec.act} in {call}, {fp8.describe(self.dense.save, reason)}{packed}"
-        keeps = self.has_state and self.save == "input"
+        keeps = (self.save == "input" and has_buffers(module)) or (
+            self.dense.save == "input" and has_buffers(*layers)
+        )
         note = "; it keeps its activations, since a part has buffers" if keeps else ""
         note += "; so it is not in FP8" * self.wants_fp8
         return f"{spec.act} in {call}, since {obstacle}{packed}{note}"

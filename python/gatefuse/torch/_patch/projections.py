@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn, strided
 
+from gatefuse.torch._dispatch import PLAIN
 from gatefuse.torch._linear.adapter import Adapter
 from gatefuse.torch._linear.tables import has_codebook
-from gatefuse.torch._patch.packed.formats import PLAIN
 from gatefuse.torch._patch.packed.known import packing_of_layer
 from gatefuse.torch._patch.watch import is_hooked
 from gatefuse.torch._tensors import DTYPES
@@ -38,6 +38,7 @@ _DROPOUTS = (nn.Dropout, nn.Dropout.forward), (nn.Identity, nn.Identity.forward)
 
 # Up to here, bitsandbytes' GPU kernel reads its four bits directly, where we would unpack them.
 _FEW_TOKENS = 64
+_MOST_RANK = 4096  # that the library takes
 
 
 class Projection(NamedTuple):
@@ -127,6 +128,8 @@ def _adapter(layer: Any) -> Adapter | str | None:
             f"the adapter {name!r} has lora_A {shapes[0]} and lora_B {shapes[1]}, which do not fit "
             f"a projection from {layer.in_features} to {layer.out_features}"
         )
+    if shapes[0][0] > _MOST_RANK:
+        return f"an adapter has a rank over {_MOST_RANK}"
     chance = dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
     return Adapter(a.weight, b.weight, scaling, b.bias, chance)
 

@@ -6,17 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
+from gatefuse.torch._dispatch import PLAIN
 from gatefuse.torch._linear.mlp import Save
 from gatefuse.torch._patch.watch import is_hooked
 
 
 def _as_it_is_now(value: Any) -> Any:
     """A copy that shares the tensors' memory, and that later changes of a module do not reach."""
-    if type(value) in (nn.Parameter, Tensor):
+    if type(value) in PLAIN:
         # Switching adapters freezes the last one, and what autograd saves depends on that.
         return value.detach().requires_grad_(value.requires_grad)
     if not isinstance(value, nn.Module):
@@ -53,11 +54,17 @@ def _checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
     return checkpoint(run, *arguments, use_reentrant=False)
 
 
+def has_buffers(*values: Any) -> bool:
+    """Running such a module again could update them twice, and give other results."""
+    return any(isinstance(x, nn.Module) and len(list(x.buffers())) > 0 for x in values)
+
+
 def save_less(save: Save, obstacle: str, function: Callable[..., Any], *arguments: Any) -> Any:
     if save == "preact" or not torch.is_grad_enabled():
         return function(*arguments)
     if save == "input":
-        return _checkpoint(function, *arguments)
+        keeps = has_buffers(*arguments)
+        return function(*arguments) if keeps else _checkpoint(function, *arguments)
     if not is_compiling():  # where a warning would break the graph
         warnings.warn(f"save='fp8' keeps full precision here, since {obstacle}.", stacklevel=2)
     return function(*arguments)

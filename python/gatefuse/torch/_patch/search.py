@@ -49,6 +49,8 @@ class Search:
     def _examine(self, module: nn.Module) -> _Rest:
         if _is_closed(module):
             return _Rest(has_blocks=True)
+        if type(module).__name__ == "ParamWrapper":  # PEFT's, whose own matrices are in no MLP
+            return self._visit(module._modules["base_layer"])  # type: ignore[arg-type]
         if matrix := self.planner.matrix_of(module):
             return _Rest([matrix])
         below = [self._visit(child) for child in module.children()]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.modules import module as hooks
 
+AttributePath = tuple[str, ...]
 MISSING: Any = "no such attribute"  # a compiler can compare a string
 
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from gatefuse._spec import HALVES, SPLIT, SWAPPED
+from gatefuse.torch._dispatch import PLAIN
 from gatefuse.torch._linear.mlp import Recipe, mlp_mode
 from gatefuse.torch._patch.experts import Experts
 from gatefuse.torch._patch.packed import known
-from gatefuse.torch._patch.packed.formats import PLAIN, Unreadable, format_of
+from gatefuse.torch._patch.packed.formats import Unreadable, format_of
 from gatefuse.torch._patch.packed.modules import PackedStacks, with_weights
 from gatefuse.torch._patch.probe.settings import Mismatch
 from gatefuse.torch._patch.probe.twin import own_class

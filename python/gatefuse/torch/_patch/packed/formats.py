@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gatefuse._quant import Quant, ceil_div
+from gatefuse.torch._dispatch import PLAIN
 from gatefuse.torch._quantize import Quantized
 
-PLAIN = nn.Parameter, Tensor
 BLOCK = 128, 128
 _SCALE_DTYPES = torch.float32, torch.float16, torch.bfloat16
 _BYTES: dict[torch.dtype, Any] = {

@@ -21,6 +21,7 @@ _IDENTITY = Recipe(
     _spec.ungated(Activation("fatrelu", threshold=torch.finfo(torch.float32).min)),
     mlp_mode("preact", None, False, "auto"),
 )
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Packing(NamedTuple):
@@ -28,12 +29,15 @@ class Packing(NamedTuple):
     quantizes_tokens: bool  # the checkpoint asks for that, and we do not do it
 
 
-def _sparing_codes(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`model.half()` would cast FP8 codes as if they were the weights."""
+def _sparing_codes(module: Any, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`model.half()` would cast FP8 codes as if they were weights, and could overflow a scale."""
+    formats, own = module._gatefuse_packing.formats.values(), module._parameters
+    scales = [own.get(name) for each in formats for name in (each.scale, each.divisor)]
 
     def spare(x: Tensor) -> Tensor:
-        is_code = x.is_floating_point() and x.itemsize == 1
-        return convert(x.view(torch.uint8)).view(x.dtype) if is_code else convert(x)
+        if x.is_floating_point() and (x.itemsize == 1 or any(x is each for each in scales)):
+            return convert(x.view(_INTEGERS[x.itemsize])).view(x.dtype)
+        return convert(x)
 
     return spare
 
@@ -68,8 +72,17 @@ class PackedLinear(nn.Linear):
             return y
         return nn.functional.linear(x, packed.dequantize().to(x.dtype), self.bias)
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and name not in self._parameters:
+            raise AttributeError(
+                "this projection has no `weight`, since gatefuse keeps it packed. For code that "
+                "needs one, as PEFT does, load the model without keep_packed and call it once "
+                "before patch."
+            )
+        return super().__getattr__(name)
+
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        return nn.Linear._apply(self, _sparing_codes(fn), recurse)
+        return nn.Linear._apply(self, _sparing_codes(self, fn), recurse)
 
 
 class PackedStacks(type):
@@ -93,7 +106,7 @@ def with_packed_stacks(original: Any) -> Any:
         return original.forward(with_weights(self, original, weights), *inputs, **keywords)
 
     def convert(self: Any, fn: Any, recurse: bool = True) -> Any:
-        return original._apply(self, _sparing_codes(fn), recurse)
+        return original._apply(self, _sparing_codes(self, fn), recurse)
 
     members = dict(
         forward=forward, _apply=convert, unpacked=original, __module__=original.__module__

@@ -9,8 +9,9 @@ from transformers.quantizers.quantizer_compressed_tensors import CompressedTenso
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
+from gatefuse.torch._dispatch import PLAIN
 from gatefuse.torch._patch.packed import compressed, stacks
-from gatefuse.torch._patch.packed.formats import PLAIN, Unreadable, format_of
+from gatefuse.torch._patch.packed.formats import Unreadable, format_of
 from gatefuse.torch._patch.packed.modules import PackedLinear, Packing
 
 _WAY_OUT = "Load this checkpoint without keep_packed."

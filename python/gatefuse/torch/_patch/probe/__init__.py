@@ -1,1 +1,1 @@
-"""Finds out what a module computes, by running its own forward on a stand-in. No call uses this."""
+"""Finds out what a module computes, by running its own forward on a stand-in."""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gatefuse.torch._patch.experts import Path
 from gatefuse.torch._patch.probe.settings import Mismatch
 from gatefuse.torch._patch.probe.twin import Twin, summary
+from gatefuse.torch._patch.watch import AttributePath
 
 Run = Callable[..., Any]
 
@@ -42,7 +42,7 @@ def settings() -> Iterator[Setting]:
 
 
 @contextmanager
-def applied(twin: Twin, setting: Setting, down: Path | None) -> Iterator[None]:
+def applied(twin: Twin, setting: Setting, down: AttributePath | None) -> Iterator[None]:
     """With values that overflow no type."""
     gains, twin.gains = twin.gains, torch.ones(1)
     twin.cast(setting.weights)

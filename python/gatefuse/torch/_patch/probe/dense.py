@@ -13,7 +13,6 @@ from torch.fx import GraphModule
 from gatefuse._spec import UNGATED
 from gatefuse.torch._linear.mlp import Save
 from gatefuse.torch._patch.dense import Dense
-from gatefuse.torch._patch.experts import Path
 from gatefuse.torch._patch.probe import compare, region
 from gatefuse.torch._patch.probe.activations import gains_past, numbers_of
 from gatefuse.torch._patch.probe.settings import Mismatch
@@ -21,6 +20,7 @@ from gatefuse.torch._patch.probe.structure import Matrix
 from gatefuse.torch._patch.probe.trace import Trace
 from gatefuse.torch._patch.probe.twin import Twin, summary
 from gatefuse.torch._patch.program import Program
+from gatefuse.torch._patch.watch import AttributePath
 
 Shape = tuple[int, ...]
 
@@ -107,7 +107,7 @@ class DenseProbe:
             return
         raise Mismatch(f"its forward failed on a probe ({problem})")
 
-    def _record(self) -> tuple[Program, list[Any], Path | None]:
+    def _record(self) -> tuple[Program, list[Any], AttributePath | None]:
         """In float64, which tells a dtype that the forward reads from one that it names."""
         trace = None
         self.twin.cast(torch.float64)
@@ -150,11 +150,10 @@ class DenseProbe:
             obstacle=_obstacle(roles),
             save="preact" if roles.is_whole else save,
             needs_rows="needs_rows" in trace.module.meta,
-            has_state=next(real.buffers(), None) is not None,
         )
         return program, steps, down
 
-    def _check(self, program: Program, steps: list[Any], down: Path | None) -> set[int]:
+    def _check(self, program: Program, steps: list[Any], down: AttributePath | None) -> set[int]:
         twin, name = self.twin, program.dense.spec.act
         # Whatever `save` is, the projections' stand-ins are not plain.
         dense = Dense(program.dense.spec)

@@ -15,12 +15,13 @@ from torch.overrides import TorchFunctionMode
 from gatefuse import _spec
 from gatefuse._spec import Layout
 from gatefuse.torch._linear.mlp import Save
-from gatefuse.torch._patch.experts import Experts, Habits, Path, Routing
+from gatefuse.torch._patch.experts import Experts, Habits, Routing
 from gatefuse.torch._patch.probe import compare
 from gatefuse.torch._patch.probe.activations import candidates, gains_past, numbers_of
 from gatefuse.torch._patch.probe.dense import UNGATED_REASON
 from gatefuse.torch._patch.probe.settings import Mismatch
 from gatefuse.torch._patch.probe.twin import Twin, summary
+from gatefuse.torch._patch.watch import AttributePath
 from gatefuse.torch._tensors import DTYPES
 
 Maker = Callable[..., Experts]  # from its habits, and `save`
@@ -72,7 +73,7 @@ class ExpertsProbe:
         self.routings = [routing for routing, count in ARGUMENTS.items() if count in counts]
         self.stacks = [path for path, x in twin.tensors.items() if x.ndim == 3]
         self.biases = [path for path, x in twin.tensors.items() if x.ndim == 2]
-        self.allowed: dict[Path, tuple[Any, ...]] = {}
+        self.allowed: dict[AttributePath, tuple[Any, ...]] = {}
         self.routing: Routing = "equal"
         self.experts = self.hidden = self.rank = self.longest_slice = 0
 
@@ -100,7 +101,7 @@ class ExpertsProbe:
             compare.require_gradients(twin, run, self._inputs(), act)
 
         if self._is_right(run, self._crowd()) is False:
-            raise Mismatch("it drops tokens, when an expert has many or their weights are small")
+            raise Mismatch("it drops tokens of a crowded expert, or changes extreme weights")
         ranks = {rank for rank in _RANKS if self._is_right(run, self._inputs(rank=rank))}
 
         right = ["eager", None, "gatefuse", *trusted]
@@ -158,7 +159,7 @@ class ExpertsProbe:
         return [x, index, weights] if self.routing == "index, weights" else [x, weights, index]
 
     def _crowd(self) -> list[Tensor]:
-        """One expert gets more tokens than any slice takes, and some of little weight."""
+        """One expert gets more tokens than any slice takes, with tiny and with large weights."""
         inputs = self._inputs()
         if "," not in self.routing:
             return inputs
@@ -167,6 +168,7 @@ class ExpertsProbe:
         for each in routing:
             if each.is_floating_point():
                 each[..., ::2, :] *= 1e-6
+                each[..., 1::4, :] *= 1e3
             else:
                 each.zero_()
         return [x, *routing]
@@ -203,9 +205,11 @@ class ExpertsProbe:
             yield numbers.found - set(_SMALL_SIZES)
         raise Mismatch(_UNKNOWN_REASON if ran else f"its forward failed on a probe ({problem})")
 
-    def _arrangements(self) -> Iterator[tuple[list[Path | None], bool, Layout | None, bool]]:
+    def _arrangements(
+        self,
+    ) -> Iterator[tuple[list[AttributePath | None], bool, Layout | None, bool]]:
         """The paths, and whether they are transposed; the layout, and whether it is gated."""
-        shapes: Mapping[Path, Any] = {p: x.shape[1:] for p, x in self.twin.tensors.items()}
+        shapes: Mapping[AttributePath, Any] = {p: x.shape[1:] for p, x in self.twin.tensors.items()}
         slots = len(self.stacks)
         for stacks, transposed in itertools.product(
             itertools.permutations(self.stacks), (False, True)
@@ -220,7 +224,7 @@ class ExpertsProbe:
             layouts: list[Layout | None] = ["halves", "swapped", "pairs"] if packed else [None]
             padded = [*self.biases, *[None] * (slots - len(self.biases))]
             for biases in dict.fromkeys(itertools.permutations(padded)):
-                paths: list[Path | None] = [*stacks, *biases]
+                paths: list[AttributePath | None] = [*stacks, *biases]
                 if slots == 2:
                     paths = [stacks[0], None, stacks[1], biases[0], None, biases[1]]
                 fits = len(biases) == slots and all(

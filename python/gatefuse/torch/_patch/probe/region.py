@@ -11,9 +11,9 @@ from torch.fx import Node
 from gatefuse import _spec
 from gatefuse._spec import Layout, Spec
 from gatefuse.torch._functional import apply_spec
-from gatefuse.torch._patch.experts import Path
 from gatefuse.torch._patch.probe.activations import LARGEST_NUMBER, candidates, numbers_of
 from gatefuse.torch._patch.probe.trace import Trace, is_data, remove_unused
+from gatefuse.torch._patch.watch import AttributePath
 
 _SAMPLE = 32  # values of each row
 
@@ -153,7 +153,7 @@ def roles(trace: Trace, region: Region) -> Roles:
     return Roles(first, None, False)
 
 
-def replace(trace: Trace, region: Region, found: Roles) -> tuple[Path, ...]:
+def replace(trace: Trace, region: Region, found: Roles) -> tuple[AttributePath, ...]:
     """Returns the paths of the projections that the new call takes in."""
     graph, (first, down, is_whole) = trace.graph, found
     last = down if down is not None and is_whole else region.hidden

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from gatefuse.torch._patch.experts import Path
+from gatefuse.torch._patch.watch import AttributePath
 
 SCALARS = type(None), bool, int, float, str, np.generic, enum.Enum, torch.dtype, torch.device
 CONTAINERS = tuple, list, set, frozenset, dict, torch.Size
@@ -47,7 +47,9 @@ def snapshot(value: Any) -> Any:
 class Settings:
     """Stands for a config, or any other object of which the forward only reads attributes."""
 
-    def __init__(self, read: Callable[[Path], Any], path: Path, kind: type) -> None:
+    def __init__(
+        self, read: Callable[[AttributePath], Any], path: AttributePath, kind: type
+    ) -> None:
         object.__setattr__(self, "_of", (read, path, kind))
 
     def __getattribute__(self, name: str) -> Any:
@@ -64,5 +66,5 @@ class Settings:
     __bool__ = __eq__ = __ne__ = __hash__ = __len__ = __getitem__ = __contains__ = _refuse
 
 
-def unwatchable(path: Path) -> Mismatch:
+def unwatchable(path: AttributePath) -> Mismatch:
     return Mismatch(f"its forward uses {'.'.join(path)}, which cannot be watched for changes")

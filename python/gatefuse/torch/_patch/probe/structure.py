@@ -2,14 +2,15 @@
 
 import inspect
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gatefuse.torch._patch.probe.twin import Twin, own_class
+from gatefuse.torch._patch.probe import compare
+from gatefuse.torch._patch.probe.twin import Twin, own_class, peek
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _MOST_PARTS = 12  # of an adapter
@@ -33,7 +34,7 @@ def matrix_of(module: nn.Module) -> Matrix | None:
     # Adapters and quantized layers keep these two. So do some whole MLPs, but not with a weight.
     sizes = [getattr(module, name, None) for name in ("in_features", "out_features")]
     if all(type(size) is int and size > 0 for size in sizes) and (
-        hasattr(module, "weight") or not module._modules
+        peek(module, "weight") is not None or not module._modules
     ):
         return Matrix(*sizes, nn.Linear)  # type: ignore[arg-type, call-arg]
     return None
@@ -66,18 +67,39 @@ def _probe_layer(module: Any) -> Matrix | None:
     twin = Twin(module, {}, {rows: 8} | ({columns: 12} if columns != rows else {}))
     weight, bias = twin.tensors[("weight",)], twin.tensors.get(("bias",))
     found = None
-    for transposed, matrix in ((False, weight), (True, weight.T)):
+    for transposed in (False, True):
         sizes = (rows, columns) if transposed else (columns, rows)
-        x = torch.randn(2, 3, matrix.shape[1], dtype=weight.dtype)
+        x = torch.randn(2, 3, weight.shape[not transposed], dtype=weight.dtype)
+
+        def linear(x: Tensor, transposed: bool = transposed) -> Tensor:
+            return nn.functional.linear(x, weight.T if transposed else weight, bias)
+
         with suppress(Exception):
-            y, plain = twin.forward(x), nn.functional.linear(x, matrix, bias)
-            # One that reads a setting could stop being plain, and so counts as a wrapped nn.Linear.
-            watch = twin.watch({})
-            reads = watch.parts or any(x[0] not in (rows, columns) for *_, x in watch.values)
-            if torch.allclose(y, plain, atol=1e-5) and not reads:
-                return Matrix(*sizes, type(module), transposed)
+            twin.forward(x)
+            # Any doubt makes it a wrapped nn.Linear, whose own forward runs.
             found = Matrix(*sizes, nn.Linear)
+            if _always_computes(twin, linear, x):
+                watch = twin.watch({})  # one that reads a setting could stop being plain
+                if not watch.parts and all(x[0] in (rows, columns) for *_, x in watch.values):
+                    return Matrix(*sizes, type(module), transposed)
     return found
+
+
+def _always_computes(twin: Twin, linear: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    """The probe of its MLP sees only a stand-in, so a projection's one test is here."""
+    for training in (False, True):
+        twin.train(training)
+        if not all(compare.agree(linear(each), twin.forward(each)) for each in (x, 1e4 * x)):
+            return False
+        compare.require_gradients(twin, linear, [x], "a linear projection")
+    for half in (torch.bfloat16, torch.float16):
+        full = torch.float32
+        for setting in (compare.Setting(half, half, half), compare.Setting(full, full, full, half)):
+            with compare.applied(twin, setting, None):
+                given = x.to(setting.x)
+                if not compare.agree(linear(given), twin.forward(given), setting):
+                    return False
+    return True
 
 
 def _probe_adapter(module: nn.Module) -> Matrix | None:

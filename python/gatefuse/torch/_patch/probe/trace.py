@@ -14,9 +14,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from gatefuse.torch._patch.experts import Path
 from gatefuse.torch._patch.probe.settings import Mismatch
 from gatefuse.torch._patch.probe.twin import Twin
+from gatefuse.torch._patch.watch import AttributePath
 
 _CASTS = "to", "type", "type_as", "float", "half", "bfloat16"
 # The same for every input that a plan takes, or tried for each.
@@ -153,7 +153,7 @@ class Trace(TorchFunctionMode):
             if "random" in node.meta and is_data(node) and node.target not in _CASTS
         ]
 
-    def fetch(self, path: Path) -> Node:
+    def fetch(self, path: AttributePath) -> Node:
         node = self.module
         owner: Any = self.twin.real
         for name in path:
@@ -213,7 +213,7 @@ class Trace(TorchFunctionMode):
         node.meta["no_grad"] = not torch.is_grad_enabled()
         return node, result
 
-    def _call_leaf(self, path: Path, call: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call_leaf(self, path: AttributePath, call: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = self.fetch(path), *args
         node, result = self._record(
             "call_method", "__call__", arguments, kwargs, lambda: call(*args, **kwargs)

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, conv2d, conv3d, linear
+from torch.nn.utils.parametrize import is_parametrized
 
-from gatefuse.torch._patch.experts import Path
 from gatefuse.torch._patch.probe.settings import (
     SCALARS,
     Mismatch,
@@ -27,10 +27,11 @@ from gatefuse.torch._patch.probe.settings import (
     snapshot,
     unwatchable,
 )
-from gatefuse.torch._patch.watch import MISSING, Watch
+from gatefuse.torch._patch.watch import MISSING, AttributePath, Watch
 
 _RANK = 8  # of a projection's stand-in
 _MOST_ELEMENTS = 2**27
+_MOST_FEATURES = 2**18  # of a projection; a probe's time and memory grow with them
 _STORES = "_modules", "_parameters", "_buffers"
 _INTERNALS = vars(nn.Module()).keys() | {
     "__dict__",
@@ -49,6 +50,12 @@ def is_dispatched(module: nn.Module) -> bool:
     """Whether accelerate's wrapper, which a `device_map` adds, calls the class's own forward."""
     inner = vars(module).get("_old_forward")
     return "_hf_hook" in vars(module) and inner == MethodType(type(module).forward, module)
+
+
+def peek(module: nn.Module, name: str) -> Any:
+    """Computing a parametrized tensor can update buffers, so its parametrizations stand for it."""
+    holder = module.parametrizations if is_parametrized(module, name) else module
+    return getattr(holder, name, None)
 
 
 def own_class(module: nn.Module) -> type[nn.Module]:
@@ -73,21 +80,25 @@ class Twin:
         opens_all: bool = False,
     ) -> None:
         self.real, self.sizes = real, sizes
-        self.overrides: dict[Path, Any] = {}
+        self.overrides: dict[AttributePath, Any] = {}
         self.gains = torch.ones(1)  # for the rows of each projection's result, in turn
         self.is_watching = False
         self.call_leaf: Callable[..., Any] = lambda path, call, *args, **kw: call(*args, **kw)
-        self.tensors: dict[Path, Tensor] = {}
-        self.leaves: set[Path] = set()
-        self.projections: set[Path] = set()
-        self._reads: set[Path] = set()
-        self._values: dict[Path, Any] = {}
-        self._originals: dict[Path, Tensor] = {}
+        self.tensors: dict[AttributePath, Tensor] = {}
+        self.leaves: set[AttributePath] = set()
+        self.projections: set[AttributePath] = set()
+        self._reads: set[AttributePath] = set()
+        self._values: dict[AttributePath, Any] = {}
+        self._originals: dict[AttributePath, Tensor] = {}
         self._twins: list[tuple[nn.Module, nn.Module]] = []  # a child may be there twice
         self.module = self._copy(real, (), projections, opens_all)
 
     def _copy(
-        self, real: Any, path: Path, projections: Mapping[Any, tuple[int, int]], opens_all: bool
+        self,
+        real: Any,
+        path: AttributePath,
+        projections: Mapping[Any, tuple[int, int]],
+        opens_all: bool,
     ) -> nn.Module:
         def has(store: dict[str, Any]) -> bool:
             return any(each is not None for each in store.values())
@@ -117,16 +128,18 @@ class Twin:
         return twin
 
     def _thin_projection(
-        self, twin: nn.Module, real: Any, path: Path, inputs: int, outputs: int
+        self, twin: nn.Module, real: Any, path: AttributePath, inputs: int, outputs: int
     ) -> Callable[[Tensor], Tensor]:
+        if max(inputs, outputs) > _MOST_FEATURES:
+            raise Mismatch(f"{'.'.join(path)} is too large for a probe")
         first = self._add((*path, "first"), torch.randn(_RANK, inputs) / math.sqrt(inputs))
         second = self._add((*path, "second"), torch.randn(outputs, _RANK) / math.sqrt(_RANK))
         bias = self._add((*path, "bias"), torch.randn(outputs) / 8)
         # Only a forward that bypasses the projection reads this one's values.
-        shape: Any = getattr(getattr(real, "weight", None), "shape", ())
+        shape: Any = getattr(peek(real, "weight"), "shape", ())
         shape = shape if tuple(shape) == (inputs, outputs) else (outputs, inputs)
         weight = self._add((*path, "weight"), torch.randn(shape[0], 1) / math.sqrt(inputs), shape)
-        has_bias = getattr(real, "bias", None) is not None
+        has_bias = peek(real, "bias") is not None
         twin._parameters.update(weight=weight, bias=bias if has_bias else None)  # type: ignore[call-overload]
 
         def forward(x: Tensor) -> Tensor:
@@ -136,7 +149,7 @@ class Twin:
         return forward
 
     def _thin_convolution(
-        self, twin: nn.Module, real: Any, path: Path
+        self, twin: nn.Module, real: Any, path: AttributePath
     ) -> Callable[[Tensor], Tensor]:
         outputs, kernel = real.out_channels, (real.in_channels, *real.kernel_size)
         first = torch.randn(_RANK, *kernel) / math.sqrt(math.prod(kernel))
@@ -151,12 +164,12 @@ class Twin:
         rows = torch.arange(math.prod(x.shape[:-1])) % len(self.gains)
         return self.gains[rows].view(*x.shape[:-1], 1).to(x.dtype)
 
-    def _add(self, path: Path, values: Tensor, shape: Any = None) -> Tensor:
+    def _add(self, path: AttributePath, values: Tensor, shape: Any = None) -> Tensor:
         values = self._originals[path] = values.float() if values.is_floating_point() else values
         self.tensors[path] = nn.Parameter(values.expand(shape or values.shape), requires_grad=False)
         return self.tensors[path]
 
-    def _like(self, path: Path, real: Tensor) -> Tensor:
+    def _like(self, path: AttributePath, real: Tensor) -> Tensor:
         shape = [self.sizes.get(size, size) for size in real.shape]
         if math.prod(shape) > _MOST_ELEMENTS:
             raise Mismatch(f"{'.'.join(path)} is too large for a probe")
@@ -171,7 +184,7 @@ class Twin:
         )
         return self.tensors[path]
 
-    def cast(self, dtype: torch.dtype, below: Path = ()) -> None:
+    def cast(self, dtype: torch.dtype, below: AttributePath = ()) -> None:
         for path, values in self._originals.items():
             if values.is_floating_point() and path[: len(below)] == below:
                 self.tensors[path].data = values.to(dtype).expand(self.tensors[path].shape)
@@ -199,10 +212,10 @@ class Twin:
                     raise Mismatch(f"its forward also changes {'.'.join(path)}")
         return result
 
-    def _is_in_leaf(self, path: Path) -> bool:
+    def _is_in_leaf(self, path: AttributePath) -> bool:
         return any(path[:length] in self.leaves for length in range(len(path)))
 
-    def _spy_class(self, real: nn.Module, path: Path) -> type[nn.Module]:
+    def _spy_class(self, real: nn.Module, path: AttributePath) -> type[nn.Module]:
         def getattribute(twin: nn.Module, name: str) -> Any:
             if self.is_watching and (name not in _INTERNALS or name in (*_STORES, "training")):
                 self._reads.add((*path, name))
@@ -245,10 +258,10 @@ class Twin:
         )
         return type(type(real).__name__, (own_class(real),), members)
 
-    def _real(self, path: Path) -> Any:
+    def _real(self, path: AttributePath) -> Any:
         return functools.reduce(lambda owner, name: getattr(owner, name, MISSING), path, self.real)
 
-    def read(self, path: Path) -> Any:
+    def read(self, path: AttributePath) -> Any:
         """The stand-in for an attribute."""
         if self.is_watching:
             self._reads.add(path)
@@ -260,7 +273,7 @@ class Twin:
             self._values[path] = self._stand_in(path, value)
         return self._values[path]
 
-    def _stand_in(self, path: Path, value: Any) -> Any:
+    def _stand_in(self, path: AttributePath, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._like(path, value)
         for real, twin in self._twins if isinstance(value, MethodType) else ():
@@ -278,10 +291,10 @@ class Twin:
             return value
         return Settings(self.read, path, type(value))
 
-    def watch(self, allowed: Mapping[Path, tuple[Any, ...]]) -> Watch:
+    def watch(self, allowed: Mapping[AttributePath, tuple[Any, ...]]) -> Watch:
         """For all that has been read. `allowed` has further values that attributes may take."""
         watch = Watch()
-        owners: dict[Path, int] = {(): 0}
+        owners: dict[AttributePath, int] = {(): 0}
         _watch_method(watch, 0, own_class(self.real), "forward", is_patched=True)
         paths = {path[:length] for path in self._reads for length in range(1, len(path) + 1)}
         holders = {path[:-1] for path in paths}
