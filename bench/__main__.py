@@ -59,7 +59,6 @@ def _stored_tables() -> dict[str, str]:
         name: f"## {name}\n\n{report.describe(run['machine'])}\n\n{report.table(rows)}\n"
         for run in report.stored_runs().values()
         for name, rows in run["suites"].items()
-        if name in SUITES
     }
 
 

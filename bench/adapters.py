@@ -1,7 +1,7 @@
 """One MLP with PEFT's LoRA on all three projections, forward and backward."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +56,18 @@ def _mlp(hidden: int, width: int, setting: Setting, device: str, dtype: torch.dt
     return mlp
 
 
+def _check_agreement(steps: Mapping[str, Callable[[], Sequence[Tensor]]], setting: Setting) -> None:
+    torch.manual_seed(0)
+    wanted = steps["PEFT"]()
+    for name, step in steps.items():
+        torch.manual_seed(0)
+        # A compiler draws other masks, which leaves only the gradient of x alike.
+        count, limit = (1, 0.3) if setting.dropout and name == "compiled" else (None, 0.03)
+        for ours, theirs in zip(step()[:count], wanted[:count], strict=True):
+            error = torch.dist(ours.float(), theirs.float()) / theirs.float().norm()
+            assert error < limit, f"{name} differs by {error:.1%}"
+
+
 def _compare(shape: tuple[int, ...], setting: Setting, device: str, dtype: torch.dtype) -> Row:
     tokens, hidden, width = shape
     stock = _mlp(hidden, width, setting, device, dtype)
@@ -68,15 +80,13 @@ def _compare(shape: tuple[int, ...], setting: Setting, device: str, dtype: torch
     x, dy = torch.randn(2, 1, tokens, hidden).to(device, dtype)
     wanted = [x.requires_grad_(), *(each for each in stock.parameters() if each.requires_grad)]
 
-    def step(forward: Any) -> Tensor:
+    def step(forward: Any) -> tuple[Tensor, ...]:
         with torch.autocast(device, torch.bfloat16, enabled=setting.autocast):
             y = forward(x)
-        return torch.autograd.grad(y, wanted, dy)[0].float()
+        return torch.autograd.grad(y, wanted, dy)
 
     steps = {name: functools.partial(step, forward) for name, forward in contenders.items()}
-    for name, each in steps.items():
-        error = torch.dist(each(), steps["PEFT"]()) / each().norm()
-        assert error < (0.3 if setting.dropout else 0.03), f"{name} differs by {error:.1%}"
+    _check_agreement(steps, setting)
     if device == "cpu":
         times = interleave({name: on_host(each, 1) for name, each in steps.items()})
         return row(times, shape=shape, setting=setting.name)

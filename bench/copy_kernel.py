@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from gatefuse._cli.timing import Round, in_graph
+from bench.graphs import in_graph
+from gatefuse._cli.timing import Round
 
 _BLOCK_BYTES = 2048  # 16 for each of 128 threads
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 
 import gatefuse.torch as gf
 from bench import cpu, decode_peers
+from bench.experts import GPT_OSS
+from bench.graphs import in_graph
 from bench.report import READ, Row, row
-from gatefuse._cli.timing import in_graph, interleave, on_host
+from gatefuse._cli.timing import interleave, on_host
 
 FORMATS = {
     "BF16": None,
@@ -29,7 +31,7 @@ EXPERTS = {
 DENSE = (4096, 14336), (2048, 8192), (1024, 3072)
 TOKENS = 1, 8, 24, 64, 200, 512, 2048
 CPU_SIZES, CPU_TOKENS = (4096, 14336), (1, 4)
-BUS_BYTES_PER_US = 3.06e6  # the most that an H100 SXM's memory gives
+BUS_CARD, BUS_BYTES_PER_US = "NVIDIA H100 80GB HBM3", 3.06e6  # the most that its memory gives
 UNCACHED_BYTES = 1e9
 CALLS = 24
 DEVICE = "cuda"
@@ -61,9 +63,18 @@ def _copies(weights: list[Tensor], name: str) -> list[list[Any]]:
     return [first, *(_stored(weights, name) for _ in range(int(UNCACHED_BYTES / _bytes(first))))]
 
 
+def _check_agreement(name: str, calls: Mapping[str, Callable[[], Tensor]], judge: str) -> None:
+    """Each library quantizes the weights by itself."""
+    wanted = calls[judge]().float()
+    for key, call in calls.items():
+        error = torch.dist(call().float(), wanted) / wanted.norm()
+        assert error < (0.02 if name == "BF16" else 0.3), f"{key} differs by {error:.1%}"
+
+
 def _time(contenders: dict[str, list[Callable[[], Any]]], read_bytes: float, **labels: Any) -> Row:
     times = interleave({name: in_graph(calls) for name, calls in contenders.items()}, 5)
-    times[READ] = {"us": round(read_bytes / BUS_BYTES_PER_US, 3), "spread": 0}
+    if DEVICE != "cuda" or torch.cuda.get_device_name() == BUS_CARD:
+        times[READ] = {"us": round(read_bytes / BUS_BYTES_PER_US, 3), "spread": 0}
     return row(times, round(read_bytes), **labels)
 
 
@@ -85,6 +96,8 @@ def dense() -> Iterator[Row]:
             key: [functools.partial(function, x, *each) for each in copies * 2]
             for key, function in functions.items()
         }
+        firsts = {key: calls[0] for key, calls in contenders.items()}
+        _check_agreement(name, firsts | {"stock": functools.partial(_stock, x, *weights)}, "stock")
         yield _time(contenders, _bytes(copies[0]), layer=sizes, weights=name, tokens=1)
 
 
@@ -94,7 +107,7 @@ def _as_gpt_oss(copies: list[list[Any]], count: int, hidden: int, width: int) ->
     for each in copies if transposed else ():
         each[:] = [w.mT.contiguous() for w in each]
     return dict(
-        act=gf.Activation("clamped_silu", limit=7, alpha=1.702, offset=1),
+        act=GPT_OSS,
         layout="pairs",
         transposed=transposed,
         bias=_normal(DEVICE, count, 2 * width),
@@ -126,6 +139,9 @@ def experts() -> Iterator[Row]:
                     key: [functools.partial(f, *x) for f, x in zip(itertools.cycle(each), inputs)]
                     for key, each in layers.items()
                 }
+                if not options and name != "MXFP4":  # or the peers compute something else
+                    firsts = {key: calls[0] for key, calls in contenders.items()}
+                    _check_agreement(name, firsts, "gatefuse")
                 read_bytes = _bytes(copies[0]) * touched / count
                 yield _time(contenders, read_bytes, layer=model, weights=name, tokens=tokens)
 
@@ -140,13 +156,10 @@ def on_cpu() -> Iterator[Row]:
         calls = {
             "gatefuse": functools.partial(_ours, x, *own),
             "PyTorch": functools.partial(_stock, x, *weights),
-            READ: torch.ones(_bytes(own) // 4).sum,
         }
         with decode_peers.of_ggml(name, weights, x, threads) as ggml:
             calls |= ggml
-            wanted = calls["PyTorch"]().float()
-            for key in calls.keys() - {READ}:
-                error = torch.dist(calls[key]().float(), wanted) / wanted.norm()
-                assert error < (0.02 if name == "BF16" else 0.3), f"{key} differs by {error:.1%}"
+            _check_agreement(name, calls, "PyTorch")
+            calls[READ] = torch.ones(_bytes(own) // 4).sum
             times = interleave({key: on_host(call, 2) for key, call in calls.items()}, 7)
         yield row(times, _bytes(own), weights=name, threads=threads, tokens=tokens)

@@ -1,4 +1,7 @@
-"""Other libraries' decoding layers, each on its own format of the same weights."""
+"""Other libraries' decoding layers, each on its own format of the same weights.
+
+The exception is Marlin's MXFP4, whose weights vLLM can only draw at random.
+"""
 
 import contextlib
 import ctypes

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 
 import gatefuse.torch as gf
 from bench import peers
+from bench.graphs import in_graph
 from bench.peers import Contender, Inputs
 from bench.report import Row, row
-from gatefuse._cli.timing import Round, in_graph, interleave, on_host
+from gatefuse._cli.timing import Round, interleave, on_host
 from tests.cases import MODEL_ACTIVATIONS, UNGATED
 
 SHAPES = [(8192, 14336), (32768, 2048), (65536, 768)]

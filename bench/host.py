@@ -35,7 +35,7 @@ def _compare(
         name: on_host(functools.partial(step, module), repeats, models.synchronize)
         for name, module in contenders.items()
     }
-    return row(interleave(rounds, ROUNDS), work=work)
+    return row(interleave(rounds, ROUNDS), work=work + models.compile_shortfall())
 
 
 def _infer(inputs: list[Tensor], module: nn.Module) -> Tensor:

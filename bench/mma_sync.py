@@ -49,6 +49,9 @@ def forced() -> Iterator[Row]:
     inputs = case.inputs()
     wanted, dy = [x for x in inputs if x.requires_grad], torch.randn_like(inputs[0])
     layers = {"gatefuse": functools.partial(gf.moe_mlp, path=PATH), "unfused": _loop}
+    ours, theirs = (layer(*inputs).float() for layer in layers.values())
+    assert torch.dist(ours, theirs) < 0.02 * theirs.norm(), "the loop's results differ"
+    del ours, theirs
     rounds = {
         name: on_host(
             lambda layer=layer: torch.autograd.grad(layer(*inputs), wanted, dy),

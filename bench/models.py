@@ -90,6 +90,7 @@ def build(name: str, **changes: Any) -> Any:
     import transformers
 
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
     torch.manual_seed(0)
     with torch.device(DEVICE):
         return transformers.AutoModelForCausalLM.from_config(
@@ -126,6 +127,11 @@ CONTENDERS: dict[str, Callable[[Any], None]] = {
 def compile_layers(model: Any) -> None:
     for layer in layers(model):
         layer.compile()
+
+
+def compile_shortfall() -> str:
+    """For a row's label. Dynamo runs what it cannot trace as eager code, without a word."""
+    return ", with graph breaks" if torch._dynamo.utils.counters["graph_break"] else ""
 
 
 def twin(stock: Any) -> Any:
@@ -244,7 +250,7 @@ def _train(models: Models, case: Case) -> Iterator[Row]:
         step = peak_megabytes(calls[name])
         body(keep_gradients=True)  # so that they are there already, and do not count
         memory[name] = {"step MB": step, "activations MB": peak_megabytes(body)}
-    setting = case.mode + ", checkpointed" * (case.variant == "checkpointed")
+    setting = case.mode + ", checkpointed" * (case.variant == "checkpointed") + compile_shortfall()
     yield from _rows(calls, len(batches), memory, model=case.model, tokens=tokens, setting=setting)
     # With few of a model's layers, the LM head has far more of the time than in the whole model.
     if "layers" in case.model and len(batches) == 1:
@@ -267,7 +273,6 @@ def _generate(models: Models, case: Case) -> Iterator[Row]:
         for name, model in models.items()
     }
     counters = torch._dynamo.utils.counters
-    counters.clear()
     with torch.no_grad():
         _warm_up(calls, models, prompt)
     setting = case.mode

@@ -18,19 +18,17 @@ UNFUSED = gf.Path(False)
 PATHS = [UNFUSED, *TILES, SPLIT]
 SAVES = ["preact", "fp8", "input"]
 MODES = [*(dict(save=save) for save in SAVES), dict(fp8=True)]
+FP8_ROUNDING = 16  # in roundings to BF16
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 
 
-def require(path, device):
+def require(path, device, fp8=False):
     """Skips a path that this device does not have."""
     fused = path == "fused" or (isinstance(path, gf.Path) and path.fused)
     if fused and device == "cpu":
-        pytest.skip("the CPU has no fused product")
-    if (
-        fused
-        and path not in (DECODE, TILES[3], "fused")
-        and torch.cuda.get_device_capability() != (9, 0)
-    ):
+        pytest.skip("the CPU has no fused GEMM")
+    anywhere = [DECODE] if fp8 else [DECODE, TILES[3], "fused"]
+    if fused and path not in anywhere and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the tiles need Hopper")
 
 

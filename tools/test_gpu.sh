@@ -1,27 +1,33 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and compute-sanitizer, with the gatefuse that Python imports. If all pass,
-# it records that with a hash of the CUDA sources, so that CI can tell when the record is stale.
+# it records that with a hash of the sources, so that CI can tell when the record is stale.
 # Usage: test_gpu.sh FOLDER_OF_CPP_TESTS RECORD_FILE | --hash
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 source_hash() {
-  find src/cuda src/core/{,*/}*.hpp src/core/gemm/*.cpp src/core/decode/gpu_limits.cpp include/gatefuse/math -type f | LC_ALL=C sort | xargs cat | sha256sum | cut -c1-16
+  find src/cuda src/core include/gatefuse/math bindings/torch/cublas.cpp -type f | LC_ALL=C sort |
+    xargs cat | sha256sum | cut -c1-16
 }
 if [[ $1 == --hash ]]; then
   source_hash
   exit
 fi
 
+record=${2:?give a file for the record}
+log=$(mktemp)
 card=$(nvidia-smi --query-gpu=name --format=csv,noheader --id=0)
 python -c 'import torch; assert torch.cuda.is_available(), "PyTorch sees no GPU"'
 "$1/host_test" --gtest_brief=1
 "$1/gpu_test" --gtest_brief=1
-"$1/../examples/train_mlp"
+"$1/../examples/train_mlp" | grep '^gpu, ' # it has no such line if it was built without cuBLAS
+python examples/demo.py
 cores=$(env -u OMP_NUM_THREADS nproc) # which would otherwise answer with that
 export OMP_NUM_THREADS=1
-python -m pytest -q -m gpu -n "$cores" --dist worksteal --tb=short --show-capture=no \
-  --disable-warnings -p no:benchmark
+# The ignored files have no GPU test, and import packages that this run does not need.
+python -m pytest -q -rsfE -m gpu -n "$cores" --dist worksteal --tb=short --show-capture=no \
+  --disable-warnings -p no:benchmark --ignore=tests/{release,python/test_{bench,docs,examples}.py} |
+  tee "$log"
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose edges the tools know.
 sanitize() {
@@ -53,15 +59,22 @@ checks=(
   "memcheck|tests/mlp|$six_gemms or do_not_take or more_depth"
   "racecheck|tests/mlp|$six_gemms and halves-False"
   "memcheck|tests/decode/test_weights.py tests/mlp/test_adapters.py|dense_and_routed or int4_quantizer or few_tokens"
+  "memcheck|tests/decode/test_weights.py tests/decode/test_bitsandbytes.py|long_rows or bitsandbytes"
   "memcheck|tests/mlp/test_adapters.py|several_blocks and dtype0"
   "racecheck|tests/mlp/test_adapters.py|several_blocks and dtype0 and None"
   "racecheck|tests/decode/test_weights.py|dense_and_routed and (mxfp4 or block or zero) and not 300"
+  "racecheck|tests/decode/test_weights.py|long_rows and (plain or mxfp4)"
   "initcheck|tests/decode/test_weights.py|dense_and_routed and (nvfp4 or zero)"
 )
 for check in "${checks[@]}"; do
   IFS='|' read -r tool folders selection <<<"$check"
   sanitize "$tool" "$selection" "$folders" &
+  jobs+=($!)
 done
-for _ in "${checks[@]}"; do wait -n; done
+failed=0
+for job in "${jobs[@]}"; do wait "$job" || failed=1; done
+((failed == 0))
 
-printf 'sources: %s\ncard: %s\n' "$(source_hash)" "$card" >"$2"
+printf 'sources: %s\ncard: %s\n' "$(source_hash)" "$card" >"$record"
+# What was skipped has not been shown to work.
+sed -n '/^SKIPPED/p' "$log" >>"$record"

@@ -106,7 +106,7 @@ FAMILIES = list(_all("cpu"))
 
 def call_of(family):
     call = _all("cuda")[family]
-    require(call.keywords.get("path"), "cuda")
+    require(call.keywords.get("path"), "cuda", fp8=family.startswith("FP8"))
     return call
 
 

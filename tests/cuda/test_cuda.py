@@ -42,8 +42,6 @@ def test_the_very_first_call_can_be_captured():
 
 @pytest.mark.parametrize("tokens", [1, 512])
 def test_a_first_product_can_be_captured(tokens):
-    if tokens > 64 and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the tiles need Hopper")
     printed = run_code(f"""
         import torch, gatefuse.torch as gf
         x = torch.ones({tokens}, 64, dtype=torch.float16, device="cuda")

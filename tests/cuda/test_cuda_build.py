@@ -53,5 +53,5 @@ def test_these_kernels_have_passed_on_a_gpu():
     current = subprocess.check_output([ROOT / "tools/test_gpu.sh", "--hash"], text=True).strip()
     record = (ROOT / "tests/gpu_record.txt").read_text()
     if current not in record:
-        pytest.skip("the CUDA sources changed after their last run on a GPU: run make test-gpu")
+        pytest.skip("the sources changed after their last run on a GPU: run make test-gpu")
     assert re.search(r"^card: NVIDIA", record, re.MULTILINE)

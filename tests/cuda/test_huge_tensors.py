@@ -95,10 +95,10 @@ def test_products_of_many_tokens(make, path, depth, width):
     x, gate_up = make.integers(ROWS, depth), make.normal(ROWS, 2 * width)
     w, w_down = make.weights(2 * width, depth), make.weights(depth, width)
     tokens = torch.Tensor.detach
-    if path == "FP8":
+    if fp8 := path == "FP8":
         path, tokens = "fused", lambda x: gf.quantize(x, BLOCKS)
         w, w_down = gf.quantize(w, SQUARES), gf.quantize(w_down, SQUARES)
-    require(path, "cuda")
+    require(path, "cuda", fp8)
     options = dict(act="silu", path=path)
     check(lambda x: gf.gated_linear(tokens(x), w, return_preact=True, **options), x)
     check(lambda dy, z: gf.linear_dglu(tokens(dy), w_down, z, **options), x, gate_up)

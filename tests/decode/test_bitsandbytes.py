@@ -40,7 +40,7 @@ def test_values_and_the_gradient_of_x(torch_device, options, hidden, width, dtyp
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_51_the_high_nibble_comes_first(torch_device, dtype):
+def test_the_high_nibble_comes_first(torch_device, dtype):
     make = Maker(torch_device, torch.float32)
     weight, _ = quantized(make, 1, 64, quant_type="nf4", compress_statistics=False)
     weight.data.fill_(0xF0)

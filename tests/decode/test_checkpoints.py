@@ -229,7 +229,7 @@ def words(value, *shape):
     ("format", "stored", "first"),
     [("gptq", 7, -4), ("gptq", 15, -8), ("gptq_v2", 7, -3.5), ("awq", 0, 0), ("awq", 15, -7.5)],
 )
-def test_53_a_zero_point_does_not_wrap(format, stored, first):
+def test_a_zero_point_does_not_wrap(format, stored, first):
     qweight = words(0x75316420, 64, 1) if format == "awq" else words(0x76543210, 8, 8)
     qzeros, scales = words(stored * 0x11111111, 2, 1), torch.full((2, 8), 0.5).half()
     q = gf.convert_int4(qweight, qzeros, scales, format=format)

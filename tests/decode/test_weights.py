@@ -205,3 +205,25 @@ def int4(scale, quant=QUANTS["int4"], **options):
 def test_what_does_not_fit_is_named(weight, options, message):
     with pytest.raises(ValueError, match=message):
         gf.gated_mlp(torch.zeros(1, 64), weight, None, torch.zeros(4, 4), act="silu", **options)
+
+
+def test_only_int4_takes_a_zero_point():
+    q = gf.quantize(torch.randn(8, 64), QUANTS["channel"])
+    with pytest.raises(ValueError, match="zero_point is given, but"):
+        gf.Quantized(q.data, q.scale, q.quant, zero_point=torch.zeros(8, 1).byte())
+
+
+@pytest.mark.parametrize("name", QUANTS)
+def test_the_fused_path_takes_an_empty_batch(torch_device, name):
+    make = Maker(torch_device)
+    (first, last), _ = weights_for(make, QUANTS[name])
+    y = gf.gated_mlp(make.normal(0, HIDDEN), first, None, last, act="silu", path="fused")
+    assert y.shape == (0, HIDDEN)
+
+
+def test_quantized_weights_without_rows(torch_device):
+    make = Maker(torch_device)
+    x = make.normal(600, 64).requires_grad_()
+    w_down = gf.quantize(make.normal(0, 128), gf.Quant("token"))
+    gf.gated_mlp(x, make.normal(128, 64), make.normal(128, 64), w_down, act="silu").sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))

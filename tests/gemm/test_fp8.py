@@ -47,7 +47,7 @@ def operand(make, *shape, recipe, weights=False, dtype="e4m3", scale_layout="com
 @pytest.mark.parametrize("x_recipe", RECIPES)
 @pytest.mark.parametrize("path", [UNFUSED, "fused"])
 def test_every_pair_of_recipes(torch_device, path, x_recipe, w_recipe, shape):
-    require(path, torch_device)
+    require(path, torch_device, fp8=True)
     make, (tokens, depth, width) = Maker(torch_device), shape
     layout = "mn_major" if x_recipe == w_recipe == "block" else "compact"
     dtype = "e5m2" if x_recipe == w_recipe == "token" else "e4m3"
@@ -74,7 +74,7 @@ def test_every_pair_of_recipes(torch_device, path, x_recipe, w_recipe, shape):
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize("path", [UNFUSED, "fused"])
 def test_every_activation(torch_device, path, dtype):
-    require(path, torch_device)
+    require(path, torch_device, fp8=True)
     make = Maker(torch_device, dtype)
     x, values = operand(make, 140, 256, recipe="block")
     w, w_values = operand(make, 256, 256, recipe="block", weights=True)
@@ -102,7 +102,7 @@ def test_every_activation(torch_device, path, dtype):
 @pytest.mark.parametrize("by_counts", [False, True])
 @pytest.mark.parametrize("path", [UNFUSED, "fused"])
 def test_packed_weights_of_experts(torch_device, path, by_counts, recipe, layout):
-    require(path, torch_device)
+    require(path, torch_device, fp8=True)
     make = Maker(torch_device)
     x, values = operand(make, *((3, 200) if by_counts else (600,)), 272, recipe="block")
     w, w_values = operand(make, 3, 384, 272, recipe=recipe, weights=True)
@@ -129,7 +129,7 @@ def test_packed_weights_of_experts(torch_device, path, by_counts, recipe, layout
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("path", [UNFUSED, "fused"])
 def test_backward_with_sums(torch_device, path, dtype, recipe, experts):
-    require(path, torch_device)
+    require(path, torch_device, fp8=True)
     make, width = Maker(torch_device), 1024 if experts else 1000
     dy, values = operand(make, 700, 256, recipe=recipe, dtype=dtype)
     w = make.weights(2, 256, width) if experts else make.weights(256, width)
@@ -179,7 +179,7 @@ AFTERWARDS = [
 @pytest.mark.parametrize("options", IN_THE_EPILOGUE + AFTERWARDS)
 @pytest.mark.parametrize("path", [UNFUSED, "fused"])
 def test_quantized_results_have_the_bytes_of_quantize(torch_device, path, options, gated, rows):
-    require(path, torch_device)
+    require(path, torch_device, fp8=True)
     make = Maker(torch_device)
     x, _ = operand(make, 2, 151, 144, recipe="token")
     w, _ = operand(
@@ -226,7 +226,7 @@ def test_16_bit_operands_with_a_quantized_result(torch_device):
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize("path", [UNFUSED, DECODE])
 def test_fp8_weights_alone(torch_device, path, dtype, recipe, tokens):
-    require(path, torch_device)
+    require(path, torch_device, fp8=True)
     make = Maker(torch_device, dtype)
     for depth, width in ((16, 3), (400, 200), (2320, 150)):
         x = make.integers(tokens, depth)
@@ -245,7 +245,7 @@ def test_fp8_weights_alone(torch_device, path, dtype, recipe, tokens):
 @pytest.mark.parametrize("path", [UNFUSED, "fused"])
 def test_a_long_depth_is_summed_in_float32(torch_device, path):
     """The tensor cores alone would drop every term after the first."""
-    require(path, torch_device)
+    require(path, torch_device, fp8=True)
     data = torch.full((8, 16384), 2.0**-6, device=torch_device)
     data[:, :128] = 0
     data[:, 0] = 16

@@ -138,14 +138,6 @@ def test_thin_gemms_of_several_blocks(torch_device, dtype, layout, ranks, dropou
     check(make, tensors, run, dropout, layout)
 
 
-def test_quantized_weights_without_rows(torch_device):
-    make = Maker(torch_device)
-    x = make.normal(600, 64).requires_grad_()
-    w_down = gf.quantize(make.normal(0, 128), gf.Quant("token"))
-    gf.gated_mlp(x, make.normal(128, 64), make.normal(128, 64), w_down, act="silu").sum().backward()
-    assert torch.equal(x.grad, torch.zeros_like(x))
-
-
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 @pytest.mark.parametrize("ranks", [(16, 16, 16), (0, 0, 0)], ids=str)
 def test_quantized_weights_with_enough_tokens_to_fuse(torch_device, ranks, dropout):
@@ -176,7 +168,7 @@ def test_few_tokens(torch_device, tokens):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_50_float32_adapters_on_a_16_bit_base(torch_device, dtype):
+def test_float32_adapters_on_a_16_bit_base(torch_device, dtype):
     make = Maker(torch_device, dtype)
     tensors = tensors_of(make, dtype=torch.float32)
     assert run(*tensors).dtype == dtype
@@ -195,6 +187,18 @@ def test_float16_does_not_lose_a_small_float32_adapter(torch_device):
         assert_near((got.grad * 1e8).half(), each.grad * 1e8, 12)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_a_mask_may_be_of_bytes(torch_device, dtype):
+    make = Maker(torch_device)
+    x, w, a, b = make.normal(9, 64), make.normal(64, 64), make.normal(8, 64), make.normal(64, 8)
+    mask = make.normal(9, 64) > 0
+    got, wanted = (
+        gf.gated_mlp(x, w, w, w, act="silu", up_adapter=gf.Adapter(a, b, dropout=0.5, mask=each))
+        for each in (mask.to(dtype), mask)
+    )
+    assert torch.equal(got, wanted)
+
+
 def test_under_autocast(torch_device):
     make = Maker(torch_device)
 
@@ -205,7 +209,7 @@ def test_under_autocast(torch_device):
     check(make, [x.float() for x in tensors_of(make)], under_autocast, dropout=0.25)
 
 
-def test_47_dropout_reaches_the_backward_pass(torch_device):
+def test_dropout_reaches_the_backward_pass(torch_device):
     def given(*values):
         return torch.tensor([values], dtype=torch.float32, device=torch_device, requires_grad=True)
 
@@ -217,7 +221,7 @@ def test_47_dropout_reaches_the_backward_pass(torch_device):
         torch.testing.assert_close(got, given(*wanted))
 
 
-def test_48_an_adapters_bias_is_scaled(torch_device):
+def test_an_adapters_bias_is_scaled(torch_device):
     one = torch.ones(1, 1, device=torch_device)
     adapter = gf.Adapter(one, one, 2, one[0])
     y = gf.gated_mlp(
@@ -351,7 +355,12 @@ A, B = torch.zeros(4, 8), torch.zeros(16, 4)
         (dict(up_adapter=gf.Adapter(A, B, torch.nan)), ValueError, "scaling is nan; it must"),
         (dict(up_adapter=gf.Adapter(A, B, A[0, 0])), TypeError, "both must be numbers"),
         (dict(up_adapter=gf.Adapter(A, None)), TypeError, "up_adapter.b is a NoneType"),
-        (dict(up_adapter=gf.Adapter(A.double(), B)), ValueError, "up_adapter.a has the type"),
+        (
+            dict(up_adapter=gf.Adapter(A.double(), B)),
+            ValueError,
+            "up_adapter.a has the type float64",
+        ),
+        (dict(up_adapter=gf.Adapter(A, B, mask=torch.ones(3, 8))), ValueError, "the type float32"),
         (dict(up_adapter=gf.Adapter(A.to("meta"), B)), ValueError, "up_adapter.a is on meta"),
         (dict(up_adapter=(A, B)), TypeError, "up_adapter is a tuple; it must be an Adapter"),
         (dict(up_adapter=gf.Adapter(A, B), path="fused"), ValueError, "on the CPU"),

@@ -12,6 +12,7 @@ import gatefuse.torch as gf
 from cases import MODEL_ACTIVATIONS
 from gemm_checks import (
     DECODE,
+    FP8_ROUNDING,
     MODES,
     PATHS,
     SAVES,
@@ -74,7 +75,6 @@ def check(make, tensors, act="silu", roundings=(3, 6), **options):
 
 
 # One rounding to E4M3 is as large as this many to BF16.
-FP8_ROUNDING = 16
 
 
 @pytest.mark.parametrize("layout", [None, "halves", "swapped", "pairs"])
@@ -130,7 +130,7 @@ def test_many_chunks_lose_no_accuracy(torch_device):
 @pytest.mark.parametrize("tokens", [(2, 100), (256,), (0,)], ids=str)
 @pytest.mark.parametrize("path", [UNFUSED, "fused"])
 def test_fp8_training(torch_device, path, tokens, layout):
-    require(path, torch_device)
+    require(path, torch_device, fp8=True)
     make = Maker(torch_device)
     tensors = operands(make, tokens, 256, 384, 128)
     check(

@@ -1,4 +1,4 @@
-"""The benchmarks of whole layers and models run, at a toy's size. Nothing here looks at a time."""
+"""The benchmarks that need no GPU kernel run, at a toy's size. Nothing here looks at a time."""
 
 import json
 
@@ -38,7 +38,12 @@ def test_single_rows_of_whole_models(tmp_path):
         name: [row["labels"]["setting"] for row in rows if row["labels"]["MLP"] == "patched"]
         for name, rows in suites.items()
     }
-    assert settings == {
+    # Whether a checkpointed layer can be traced depends on the packages beside transformers.
+    labels = {
+        name: [x.replace(", with graph breaks", "") for x in each]
+        for name, each in settings.items()
+    }
+    assert labels == {
         "training": [
             "compiled, checkpointed",
             "compiled, checkpointed, without LM head and optimizer",
@@ -50,6 +55,21 @@ def test_single_rows_of_whole_models(tmp_path):
     for name, rows in suites.items():
         table = update_docs.SUMMARIES[name](rows)
         assert all(f"| {setting} |" in table for setting in settings[name])
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_row_says_if_its_layers_did_not_compile_whole(monkeypatch, breaks):
+    def contender(model):
+        if breaks:
+            models.layers(model)[0].mlp.register_forward_hook(
+                torch.compiler.disable(lambda *_: None)
+            )
+
+    monkeypatch.setitem(models.CONTENDERS, "patched", contender)
+    rows = models.measure(models.Case("training", "Qwen3-0.6B", "compiled"), ["patched"])
+    assert {row["labels"]["setting"] for row in rows} == {
+        "compiled" + ", with graph breaks" * breaks
+    }
 
 
 def test_a_suite_of_whole_models_has_every_contender(monkeypatch):

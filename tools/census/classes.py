@@ -23,7 +23,7 @@ ACTIVATION = re.compile(
 
 
 def mlp_classes(library):
-    """Yields each, or its name and the error if its file cannot be imported."""
+    """Yields those of each file that can be imported."""
     root = Path(importlib.import_module(library).__file__).parent
     for path in sorted(path for pattern in FILES[library] for path in root.glob(pattern)):
         names = re.findall(r"^class (\w+)", path.read_text(), re.MULTILINE)

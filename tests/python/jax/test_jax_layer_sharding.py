@@ -115,11 +115,13 @@ def test_gradients_for_each_example_of_a_sharded_batch(mesh):
 def test_a_cut_that_cannot_stay(mesh, case, name, spec, message):
     case = Case(**case)
     specs = specs_of(case) | {name: spec}
-    if mesh.explicit_axes and mesh.size > 1:
+    if not mesh.explicit_axes:
+        communication(mesh, case, specs)
+    elif mesh.size == 1:
+        pytest.skip("one device has no cut to refuse")
+    else:
         with pytest.raises(ValueError, match=message):
             communication(mesh, case, specs)
-    elif not mesh.explicit_axes:
-        communication(mesh, case, specs)
 
 
 @pytest.mark.parametrize("case", [dict(dtype=BF16), dict(MOE, dtype=BF16)])

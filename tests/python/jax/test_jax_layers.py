@@ -121,7 +121,7 @@ def test_a_large_layer_is_fused_on_hopper(jax_platform, path):
 )
 def test_only_the_wanted_gradients_are_computed(on_cpu, wanted, gemms):
     text = check(Case(biased=True), wanted.split())
-    assert text.count(" dot(") <= 2 + gemms
+    assert 0 < text.count(" dot(") <= 2 + gemms
 
 
 def test_one_bias_of_a_pair_that_experts_share(jax_platform):
