@@ -1,6 +1,7 @@
 """Trains a Flax MLP by gatefuse's gated_mlp, data and tensor parallel, beside a stock one.
 
 On a CPU it makes four devices. It checks that both models learn alike, and gathers nothing.
+It needs flax and optax.
 """
 
 import functools
