@@ -223,6 +223,7 @@ TEST(MlpRefusals, RoutingThatDoesNotFit) {
   });
   Trial forward({.form = Form::kRouted}, false);  // the backward pass has the saved routes
   forward.expect_refused(forward.mlp.top_k_index, nullptr, "top_k_index");
+  forward.expect_refused(forward.routing.value().get()->ndim, 1, "even if k is 1");
   for_each_pass({.form = Form::kSorted}, [&](Trial& t) {
     t.expect_refused(t.routing.value().get()->shape[0], 3, "row_offsets is for 2 experts");
     t.expect_refused(t.mlp.row_counts, counts.get(), "row_counts");

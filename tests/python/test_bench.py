@@ -61,9 +61,8 @@ def test_single_rows_of_whole_models(tmp_path):
 def test_a_row_says_if_its_layers_did_not_compile_whole(monkeypatch, breaks):
     def contender(model):
         if breaks:
-            models.layers(model)[0].mlp.register_forward_hook(
-                torch.compiler.disable(lambda *_: None)
-            )
+            mlp = models.layers(model)[0].mlp
+            mlp.forward = torch.compiler.disable(mlp.forward)
 
     monkeypatch.setitem(models.CONTENDERS, "patched", contender)
     rows = models.measure(models.Case("training", "Qwen3-0.6B", "compiled"), ["patched"])

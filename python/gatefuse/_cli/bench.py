@@ -127,8 +127,8 @@ def _check_weights_fit(job: workload.Workload, itemsize: int, device: str) -> No
     needed = 2 * (2 + job.gated) * job.width * (job.depth or 0) * itemsize
     if needed > (free := model_layer.free_bytes(device)):
         raise Refusal(
-            f"an MLP of {job.depth} x {job.width} needs {needed / 1e9:,.1f} GB for its weights, and "
-            f"{device} has {free / 1e9:.1f} GB free. Pass a smaller --width or --depth."
+            f"an MLP of {job.depth} x {job.width} needs {needed / 1e9:,.1f} GB for its weights, "
+            f"and {device} has {free / 1e9:.1f} GB free. Pass a smaller --width or --depth."
         )
 
 

@@ -69,13 +69,9 @@ def _describe(model: nn.Module, name: str) -> Found:
     else:
         spec = route.dense.spec
         if route.fused:
-            first = module._gatefuse_planner.matrix_of(
-                module.get_submodule(".".join(route.fused[0]))
-            )
-            depth, width = (
-                first.inputs,
-                first.outputs // (1 if spec.layout in (SPLIT, UNGATED) else 2),
-            )
+            projection = module.get_submodule(".".join(route.fused[0]))
+            depth, outputs, *_ = module._gatefuse_planner.matrix_of(projection)
+            width = outputs if spec.layout in (SPLIT, UNGATED) else outputs // 2
     names = (parameter.name for parameter in DEFINITIONS[spec.act].parameters)
     act = Activation(spec.act, **dict(zip(names, spec.params, strict=True)))
     parts = name.split(".")
