@@ -18,7 +18,9 @@ def _command(library, option):
     if not library.exists():
         pytest.skip("built without nvcc")
     wheels = (path for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/cuobjdump"))
-    return [next(wheels, shutil.which("cuobjdump")), option, library]
+    if not (program := next(wheels, shutil.which("cuobjdump"))):
+        pytest.skip("cuobjdump is not installed")
+    return [program, option, library]
 
 
 @functools.cache

@@ -112,6 +112,7 @@ def test_the_decoding_suites(monkeypatch):
 
 
 def test_the_lora_suite(monkeypatch):
+    pytest.importorskip("bitsandbytes")
     monkeypatch.setattr(adapters, "CPU_SHAPE", (8, 64, 128))
     monkeypatch.setattr(adapters, "compiled", lambda module: module)
     monkeypatch.setattr(adapters.cpu, "prepare", lambda: None)

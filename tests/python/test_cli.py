@@ -143,6 +143,8 @@ def test_check_notices_one_wrong_element(
     ],
 )
 def test_check_notices_one_wrong_element_of_a_layer(monkeypatch, name, label, factor):
+    if label == "NF4 weights":
+        pytest.importorskip("bitsandbytes")
     original = getattr(gatefuse.torch, name)
 
     def spoiled(*arguments, **options):

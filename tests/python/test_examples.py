@@ -52,6 +52,8 @@ def require_models(*names):
 
 @pytest.mark.parametrize("flags", [[], ["--qlora"]])
 def test_fine_tuning(tmp_path, flags):
+    if flags:
+        pytest.importorskip("bitsandbytes")
     require_models("HuggingFaceTB/SmolLM2-135M-Instruct")
     plot = tmp_path / "losses.png"
     report = run_python("examples/finetune_lora.py", "--steps=3", f"--plot={plot}", *flags)
