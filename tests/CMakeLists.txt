@@ -29,6 +29,14 @@ gatefuse_test(decode_test decode/weights.cpp decode/decoding_layer.cpp decode/co
               decode/values_test.cpp decode/experts_test.cpp decode/codes_test.cpp
               decode/codebook_test.cpp decode/refusals_test.cpp decode/dense_kernel_test.cpp)
 target_link_libraries(decode_test PRIVATE test_layers test_tensors)
+# The size of a block of weights follows that of a vector.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  foreach(target avx2 ssse3)
+    add_test(NAME decode_test_${target} COMMAND decode_test --gtest_filter=*/cpu)
+    set_tests_properties(decode_test_${target} PROPERTIES ENVIRONMENT GATEFUSE_CPU_TARGET=${target}
+                         SKIP_REGULAR_EXPRESSION "but this CPU runs only")
+  endforeach()
+endif()
 
 gatefuse_test(mlp_test mlp/values_test.cpp mlp/experts_test.cpp mlp/passes_test.cpp
               mlp/gradients_test.cpp mlp/matmul_test.cpp mlp/refusals_test.cpp mlp/adapters_test.cpp

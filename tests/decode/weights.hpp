@@ -34,6 +34,7 @@ inline constexpr Scheme kBlockFp8{
 inline constexpr Scheme kMxFp8{"MXFP8", GF_RECIPE_MX, GF_FORMAT_E4M3};
 inline constexpr Scheme kE5M2{"E5M2, 64", GF_RECIPE_BLOCK, GF_FORMAT_E5M2, 64};
 inline constexpr Scheme kInt8{"int8, channel", GF_RECIPE_TOKEN, GF_FORMAT_INT8, 0, gf::kF16};
+inline constexpr Scheme kBlockInt8{"int8, 32", GF_RECIPE_BLOCK, GF_FORMAT_INT8, 32};
 inline constexpr Scheme kMxFp4{"MXFP4", GF_RECIPE_MX, GF_FORMAT_E2M1};
 inline constexpr Scheme kNvFp4{"NVFP4", GF_RECIPE_NVFP4, GF_FORMAT_E2M1};
 inline constexpr Scheme kInt4{"int4, 32", GF_RECIPE_BLOCK, GF_FORMAT_INT4, 32, gf::kBF16};
@@ -47,9 +48,9 @@ inline constexpr Scheme kInt4Words{"int4, 128, packed zero points",
                                    ZeroPoints::kWords};
 inline constexpr Scheme kChannelInt4{
     "int4, channel, zero points", GF_RECIPE_TOKEN, GF_FORMAT_INT4, 0, gf::kF32, ZeroPoints::kBytes};
-inline constexpr std::array kSchemes{kTensorFp8, kChannelFp8, kBlockFp8,  kMxFp8,
-                                     kE5M2,      kInt8,       kMxFp4,     kNvFp4,
-                                     kInt4,      kInt4Bytes,  kInt4Words, kChannelInt4};
+inline constexpr std::array kSchemes{kTensorFp8, kChannelFp8,  kBlockFp8, kMxFp8, kE5M2,
+                                     kInt8,      kMxFp4,       kNvFp4,    kInt4,  kInt4Bytes,
+                                     kInt4Words, kChannelInt4, kBlockInt8};
 
 // [rows, columns], or a stack of them. A `row` counts through all experts.
 class QuantizedWeights {

@@ -59,7 +59,7 @@ struct Decode {
   GF_INLINE uint32_t expert_of(uint32_t row) const { return Sort{index, routes}.expert_of(row); }
 
   // The inputs as FP32, each padded to whole steps; and for each row, its place among the experts'.
-  static constexpr uint32_t kCpuStep = 64;
+  static constexpr uint32_t kCpuStep = 128;
   [[nodiscard]] size_t cpu_input_bytes() const {
     return sizeof(float) * input_rows() * round_up(depth, kCpuStep);
   }

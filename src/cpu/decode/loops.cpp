@@ -13,7 +13,7 @@ namespace gatefuse::cpu::HWY_NAMESPACE {
 
 template <Format kFormat>
 constexpr DecodeLoops loops_of() {
-  DecodeLoops loops{weights::arrange<kFormat>, weights::RowPair<kFormat>::run};
+  DecodeLoops loops{weights::arrange<kFormat>, weights::Rows<kFormat>::run};
   if constexpr (is_plain(kFormat)) {
     loops.multiply_columns = weights::Columns<kFormat>::run;
   } else {

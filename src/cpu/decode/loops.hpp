@@ -17,7 +17,7 @@ struct WeightTile {
   uint32_t depth;
   int tokens;
   const float* const* inputs;  // each zero from `depth` up to a multiple of Decode::kCpuStep
-  float* const* sums;          // each with room for the count, rounded up to that too
+  float* const* sums;          // each with room for the count, rounded up to kStep
 };
 
 struct DecodeLoops {

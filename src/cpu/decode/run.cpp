@@ -104,14 +104,15 @@ class Decoding {
   }
 
   void widen_input(uint32_t row) const {
-    static_assert(Decode::kCpuStep == kStep);
     const Grid& inputs = problem_.inputs;
     for (uint32_t first = 0; first < problem_.depth; first += kStrip) {
       const ColumnList columns = strip_at(first, problem_.depth);
       Values values;
       load_plain(inputs.at(row), inputs.column_stride, inputs.dtype, columns, values);
-      by_columns_ ? void(std::copy_n(values.at, padded(columns.count), input(row) + first))
-                  : loops_.arrange(values.at, input(row) + first, padded(columns.count));
+      const int count = round_up<int>(columns.count, Decode::kCpuStep);
+      std::fill(values.at + columns.count, values.at + count, 0.0f);
+      by_columns_ ? void(std::copy_n(values.at, count, input(row) + first))
+                  : loops_.arrange(values.at, input(row) + first, count);
     }
   }
 
