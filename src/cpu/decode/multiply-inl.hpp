@@ -73,7 +73,7 @@ class Rows {
   // As many as the registers hold.
   static constexpr int kRows = kLanes > 8 ? 4 : 2;
   static constexpr int kMostTokens = kLanes > 8 ? 4 : 3;
-  // With the 512 bytes of the elementwise loops, 16-bit weights take a third longer.
+  // With the prefetch of the elementwise loops, 16-bit weights take half as long again.
   static constexpr int kRowAheadBytes = 2048;
 
   // A run of parts has one vector of scales. Eight-bit codes have groups of 32 or more.
@@ -116,7 +116,8 @@ class Rows {
     GF_UNROLL for (int row = 0; row < kRows; ++row) blocks[row] = codes_[row];
     const size_t whole = values_ / kValues * kValues;
     for (size_t at = 0; at < whole; at += kValues) {
-      GF_UNROLL for (const std::byte* block : blocks) prefetch<1>(block + kRowAheadBytes);
+      GF_UNROLL
+      for (const std::byte* block : blocks) prefetch<1, Cache::kL1>(block + kRowAheadBytes);
       GF_UNROLL
       for (int part = 0; part < Own::kParts; part += kRunParts)
         add_run(blocks, inputs, at, part, shift, picks, sums);

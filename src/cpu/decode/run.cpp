@@ -87,14 +87,14 @@ class Decoding {
  private:
   static constexpr int kSums = 3 * WeightTile::kMostCount;  // of a tile, which stay in L1
 
-  // In transposed weights only a task's outputs are adjacent, so it takes as many as leave work for
-  // every thread.
+  // A task takes as many as leave work for every thread, since each run of adjacent weights starts
+  // with a wait for memory. In transposed weights, a run is one value for each output.
   [[nodiscard]] int outputs_of_task(const gf_context& context, uint32_t batches) const {
-    if (!by_columns_) return kStep;
     const uint32_t threads = context.threads > 0 ? context.threads : available_cores();
-    constexpr uint32_t kMost = WeightTile::kMostCount / 2;
+    const uint32_t most =
+        by_columns_ ? WeightTile::kMostCount / 2 : kSums / (2 * WeightTile::kMostTokens);
     const uint32_t shares = ceil_div(threads, std::max(batches, 1U));
-    const uint32_t strips = round_up(ceil_div(problem_.width, kMost), shares);
+    const uint32_t strips = round_up(ceil_div(problem_.width, most), shares);
     return static_cast<int>(round_up<uint32_t>(ceil_div(problem_.width, strips), kStep));
   }
 
