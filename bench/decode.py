@@ -161,5 +161,5 @@ def on_cpu() -> Iterator[Row]:
             calls |= ggml
             _check_agreement(name, calls, "PyTorch")
             calls[READ] = torch.ones(_bytes(own) // 4).sum
-            times = interleave({key: on_host(call, 2) for key, call in calls.items()}, 7)
+            times = interleave({key: on_host(call, 2) for key, call in calls.items()}, 31)
         yield row(times, _bytes(own), weights=name, threads=threads, tokens=tokens)

@@ -58,7 +58,7 @@ def _layer_times(suites: Suites) -> dict[str, Panel]:
     for model, device, suite, labels in (
         ("Llama-3-8B's MLP", "H100", "decode-mlp", dict(layer="4096x14336", weights="BF16")),
         ("Qwen3-30B-A3B's experts", "H100", "decode-moe", dict(layer="Qwen3-30B", weights="BF16")),
-        ("Llama-3-8B's MLP", "two AVX2 threads", "cpu-decode", dict(threads="2", weights="BF16")),
+        ("Llama-3-8B's MLP", "two CPU threads", "cpu-decode", dict(threads="2", weights="BF16")),
     ):
         if suite in suites:
             title = f"Decoding {model}\none token, {labels['weights']}, {device}"
