@@ -17,6 +17,9 @@ else()
   message(FATAL_ERROR "gatefuse builds for x86-64 and aarch64, not ${CMAKE_SYSTEM_PROCESSOR}.")
 endif()
 
+# Highway's assertions call its library, and we use only its headers.
+target_compile_definitions(gatefuse PRIVATE HWY_IS_DEBUG_BUILD=0)
+
 file(GLOB_RECURSE vector_sources CONFIGURE_DEPENDS src/cpu/*loops.cpp)
 
 # Sanitized loops keep the checks on the caller's memory. The other checks stop vectors from living
