@@ -187,8 +187,15 @@ class Reducer {
   uint32_t left_ = 0;
 };
 
+// With two blocks on a multiprocessor, sm_80 would spill registers.
+#if __CUDA_ARCH__ == 800
+constexpr int kResidentBlocks = 1;
+#else
+constexpr int kResidentBlocks = 2;
+#endif
+
 template <Dtype kDtype>
-__global__ void __launch_bounds__(kLoraThreads, 2)
+__global__ void __launch_bounds__(kLoraThreads, kResidentBlocks)
     lora_reduce_kernel(const __grid_constant__ Reduce problem) {
   take_turn();
   // Each step has the other buffers than the one before it, so one barrier is enough.
