@@ -189,9 +189,9 @@ class Reducer {
 
 // With two blocks on a multiprocessor, sm_80 would spill registers.
 #if __CUDA_ARCH__ == 800
-constexpr int kResidentBlocks = 1;
+[[maybe_unused]] constexpr int kResidentBlocks = 1;
 #else
-constexpr int kResidentBlocks = 2;
+[[maybe_unused]] constexpr int kResidentBlocks = 2;
 #endif
 
 template <Dtype kDtype>
