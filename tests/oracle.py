@@ -55,7 +55,7 @@ def clip(x, low, high):
 
 
 def above(x, threshold):
-    passes = ~(x.value <= threshold)
+    passes = ~(x.value <= threshold) | (threshold == -np.inf)
     return x.chain(np.where(passes, x.value, 0), passes)
 
 

@@ -108,13 +108,12 @@ class Functors {
   // CUTLASS never asks whether arguments are valid, and a formula's comparisons can hide a bad one.
   template <Result kResult>
   static GF_INLINE float evaluate(const Arguments& arguments, float dy, float gate, float up) {
-    constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
     const float y = math::forward<Definition>(gate, up, arguments.params_);
     const math::Gradients d = math::backward<Definition>(dy, gate, up, arguments.params_);
     const float result = kResult == Result::kValue   ? y
                          : kResult == Result::kDgate ? d.dgate
                                                      : d.dup;
-    return arguments.valid() ? result : kNan;
+    return arguments.valid() ? result : gatefuse::kNan;
   }
 
   // It takes T so that the check waits until an ungated functor is used.

@@ -111,6 +111,7 @@ def test_results_are_rounded_once_to_nearest_even(device, dtype):
         Activation("step_silu", limit=np.inf),
         Activation("situ", beta1=1e6, beta2=1e20),
         Activation("fatrelu", threshold=0),
+        Activation("fatrelu", threshold=-np.inf),
     ],
 )
 def test_extreme_parameters(device, act):

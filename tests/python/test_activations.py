@@ -56,6 +56,7 @@ def test_other_names_are_refused(name):
         ("clamped_silu", {"limit": 7, "alpha": 0}, ValueError, "alpha of clamped_silu is 0"),
         ("situ", {"beta1": float("inf"), "beta2": 1}, ValueError, "beta1 of situ is inf"),
         ("fatrelu", {"threshold": float("nan")}, ValueError, "must be finite"),
+        ("fatrelu", {"threshold": float("inf")}, ValueError, "must be finite"),
         ("fatrelu", {"threshold": "1"}, TypeError, "must be a number"),
     ],
 )

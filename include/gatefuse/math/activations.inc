@@ -35,13 +35,17 @@ struct Definition<3> : LinearUp {
 
 template <>
 struct Definition<4> : LinearUp {
-  static constexpr Info kInfo{
-      .name = "fatrelu", .gate = "x if x > threshold else 0", .params = {finite("threshold")}};
+  static constexpr Info kInfo{.name = "fatrelu",
+                              .gate = "x if x > threshold else 0",
+                              .params = {{"threshold", "finite (or minus infinity, for none)",
+                                          -kInfinity, FLT_MAX, kRequired}}};
   enum { kThreshold };
 
   static GF_INLINE Dual gate(Real x, const Params& params) {
-    const Real value = select(x <= params[kThreshold], 0.0f, x);
-    return {value, select(x > params[kThreshold], 1.0f, value)};
+    // Not even minus infinity is at or below a NaN.
+    const float threshold = params[kThreshold] < -FLT_MAX ? kNan : params[kThreshold];
+    return {select(x <= threshold, 0.0f, x),
+            select(x <= threshold, 0.0f, select(x <= kInfinity, 1.0f, x))};
   }
 };
 

@@ -23,7 +23,8 @@
 namespace gatefuse {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
-inline constexpr float kRequired = std::numeric_limits<float>::quiet_NaN();
+inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+inline constexpr float kRequired = kNan;
 
 constexpr gf_param_info finite(const char* name, float default_value = kRequired) {
   return {name, "finite", -FLT_MAX, FLT_MAX, default_value};

@@ -20,6 +20,10 @@ def _situ(gate: Tensor, up: Tensor, beta1: float, beta2: float) -> Tensor:
     return beta1 * torch.tanh(gate / beta1) * torch.sigmoid(gate) * beta2 * torch.tanh(up / beta2)
 
 
+def _fatrelu(gate: Tensor, threshold: float) -> Tensor:
+    return gate if threshold == -torch.inf else torch.where(gate <= threshold, 0, gate)
+
+
 def _times_up(f: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda gate, up, *params: f(gate, *params) if up is None else f(gate, *params) * up
 
@@ -29,7 +33,7 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "sigmoid": _times_up(torch.sigmoid),
     "relu": _times_up(F.relu),
     "relu2": _times_up(lambda gate: F.relu(gate).square()),
-    "fatrelu": _times_up(lambda gate, threshold: torch.where(gate <= threshold, 0, gate)),
+    "fatrelu": _times_up(_fatrelu),
     "silu": _times_up(F.silu),
     "gelu_erf": _times_up(F.gelu),
     "gelu_tanh": _times_up(lambda gate: F.gelu(gate, approximate="tanh")),

@@ -442,6 +442,20 @@ def test_a_weight_that_is_read_directly_is_left_to_its_library(checkpoint):
     assert model(IDS).logits.isfinite().all()
 
 
+@pytest.mark.parametrize("tokens", [1, 400])
+def test_an_overflow_in_a_packed_projection_stays_one(checkpoint, torch_device, tokens):
+    folder = checkpoint("llama", "W4A16")
+    model = packed(folder)
+    gf.patch(model)
+    layer = model.model.layers[0].self_attn.q_proj.to(torch_device)
+    weight = unpacked(folder, "W4A16").model.layers[0].self_attn.q_proj.weight
+    x = torch.zeros(tokens, weight.shape[1])
+    x[:, 3] = torch.inf
+    wanted = (torch.inf * weight[:, 3].detach()).expand(tokens, -1)
+    assert wanted.isneginf().any()
+    torch.testing.assert_close(layer(x.to(torch_device)).cpu(), wanted, equal_nan=True)
+
+
 def test_experts_that_the_checkpoint_leaves_plain(tmp_path):
     tiny.save_compressed(tiny.plain("qwen3_moe"), tmp_path, "W4A16", [r"re:.*layers\.0\..*"])
     model = packed(tmp_path)

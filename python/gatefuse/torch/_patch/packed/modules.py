@@ -16,9 +16,9 @@ from gatefuse.torch._patch.packed.formats import Format
 from gatefuse.torch._quantize import Quantized
 from gatefuse.torch._tensors import DTYPES
 
-# Every GEMM of the library ends in an activation. This one passes all but minus infinity.
+# Every GEMM of the library ends in an activation.
 _IDENTITY = Recipe(
-    _spec.ungated(Activation("fatrelu", threshold=torch.finfo(torch.float32).min)),
+    _spec.ungated(Activation("fatrelu", threshold=-torch.inf)),
     mlp_mode("preact", None, False, "auto"),
 )
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
