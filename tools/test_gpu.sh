@@ -39,14 +39,19 @@ python -m pytest -q -rsfE -m gpu -n "$cores" --dist worksteal --tb=short --show-
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose edges the tools know.
 sanitize() {
-  local options=(--tool "$1" --error-exitcode 1)
-  # It finds hazards in some of cuBLAS's kernels.
-  if [[ $1 == racecheck ]]; then options+=(--kernel-name kns=gatefuse); fi
+  local options=(--tool "$1" --error-exitcode 1) ignored='^$'
+  # It finds hazards in some of cuBLAS's kernels, but leaving those out with --kernel-name makes it
+  # crash in them. So awk fails the check on any other kernel's.
+  if [[ $1 == racecheck ]]; then options=(--tool "$1" --print-limit 0) ignored=' at nvjet_'; fi
   # It does not see the TMA stores of the Hopper GEMM, and would report each read of a result.
   if [[ $1 == initcheck ]]; then export GATEFUSE_MMA_SYNC=1; fi
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer "${options[@]}" \
     python -m pytest -q --devices=cuda -p no:benchmark -k "$2" $3 --tb=line |
-    awk '/=====/ && shown++ < 20 || /SUMMARY|passed|failed/' | sed "s/^/$1: /"
+    awk -v ignored="$ignored" '
+      $0 ~ ignored { next }
+      /=====.*(Error|Warning|access at)/ { failed = 1 }
+      /=====/ && failed && shown++ < 20 || /SUMMARY|passed|failed/
+      END { exit failed }' | sed "s/^/$1: /"
 }
 kernels="tests/elementwise tests/quantize"
 six_gemms="test_every_kernel and not unfused and dtype0"
@@ -63,7 +68,7 @@ checks=(
   "initcheck|tests/gemm|mma_sync and (sums_row_scales and 700 or test_experts and test_backward and bad)"
   "memcheck|tests/mlp|sort_is_stable or sorted_already and preact or no_experts or any_shape or test_fp8 and pairs"
   "memcheck|tests/mlp/test_fp8_blocks.py|dense and dtype0 or experts and 9 and not 90"
-  "racecheck|tests/mlp/test_fp8_blocks.py|experts and 9 and not 90"
+  "racecheck|tests/mlp/test_fp8_blocks.py|dense and dtype0 or experts and 9 and not 90"
   "racecheck|tests/mlp|sort_is_stable and 3000 or gpt_oss_stores"
   "initcheck|tests/mlp|sort_is_stable and 700 or no_experts or $six_gemms and mma_sync"
   "memcheck|tests/mlp|$six_gemms or do_not_take or more_depth"
@@ -72,7 +77,7 @@ checks=(
   "memcheck|tests/decode/test_weights.py|long_rows"
   "memcheck|tests/decode/test_bitsandbytes.py|bitsandbytes and cuda"
   "memcheck|tests/mlp/test_adapters.py|several_blocks and dtype0"
-  "racecheck|tests/mlp/test_adapters.py|several_blocks and dtype0 and None"
+  "racecheck|tests/mlp/test_adapters.py|several_blocks and dtype0 and None or more_depth and not unfused"
   "racecheck|tests/decode/test_weights.py|dense_and_routed and (mxfp4 or block or zero) and not 300"
   "racecheck|tests/decode/test_weights.py|long_rows and (plain or mxfp4)"
   "initcheck|tests/decode/test_weights.py|dense_and_routed and (nvfp4 or zero)"

@@ -6,7 +6,8 @@
 // Barriers  full[s]   For an operand that TMA loads, 1 arrival and its bytes, of which half come
 //                     from the other block if it is shared. For a gathered one, 1 arrival for the
 //                     copies of each thread, and as many for those of any scales.
-//           empty[s]  1 arrival from each warp that reads the stage, in both blocks.
+//           empty[s]  1 arrival from each warp that reads the stage, in both blocks. With FP8, this
+//                     block's warps arrive with every lane.
 #pragma once
 
 #include "cuda/gemm/sm90/tiling.cuh"
@@ -36,7 +37,7 @@ class Pipeline {
     for (int stage = 0; stage < kStages; ++stage) {
       ptx::init_barrier(
           full(stage), (gathers ? 1 + kGatherWarps<T> * kWarpSize : 2) + (T::kFp8 ? kWarpSize : 0));
-      ptx::init_barrier(empty(stage), T::kPingPong ? 8 : 16);
+      ptx::init_barrier(empty(stage), (T::kPingPong ? 4 : 8) * (1 + (T::kFp8 ? kWarpSize : 1)));
     }
   }
 
@@ -63,9 +64,15 @@ class Pipeline {
 
   // Each warp calls it once it has finished reading the stage before the current one.
   GF_DEVICE void release_previous() const {
-    if constexpr (T::kFp8) __syncwarp();  // every lane has read scales there
-    if (lane_id() < 2)
-      ptx::arrive_in_block(empty(stage_ == 0 ? kStages - 1 : stage_ - 1), lane_id());
+    const uint32_t barrier = empty(stage_ == 0 ? kStages - 1 : stage_ - 1);
+    if constexpr (T::kFp8) {
+      // Every lane has read scales there, and racecheck credits an arrival to its own lane alone.
+      ptx::arrive(barrier);
+      __syncwarp();
+      if (lane_id() == 1) ptx::arrive_in_block(barrier, blockIdx.x % 2 ^ 1);
+    } else if (lane_id() < 2) {
+      ptx::arrive_in_block(barrier, lane_id());
+    }
   }
 
   // For an empty tile. The power that this saves speeds up the other SMs.
