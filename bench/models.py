@@ -54,8 +54,8 @@ CONFIGS = {
 BATCH = 4, 2048
 LONG_CONTEXT = 16384
 LENGTHS = range(64, 1024)
-NEW_TOKENS = {"eager": 16, "compiled": 64}  # the prompt is never compiled, and should weigh little
-ROUNDS = 9
+NEW_TOKENS = {"eager": 8, "compiled": 64}  # the prompt is never compiled, and should weigh little
+ROUNDS = 15
 DEVICE = "cuda"
 
 Models = dict[str, Any]
