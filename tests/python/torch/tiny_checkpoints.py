@@ -34,7 +34,8 @@ def plain(family, **changes):
 
 
 def load(folder, **options):
-    options = dict(dtype=torch.float32, attn_implementation="eager") | options
+    # On a GPU, transformers would otherwise download kernels.
+    options = dict(dtype=torch.float32, attn_implementation="eager", use_kernels=False) | options
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
         folder, output_loading_info=True, **options
     )

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.modules import module as hooks
 
+from gatefuse.torch._patch.hub import has_hub_forward
+
 AttributePath = tuple[str, ...]
 MISSING: Any = "no such attribute"  # a compiler can compare a string
 
@@ -82,7 +84,8 @@ class Watch:
             found: Any = getattr(base or type(owners[owner]), name, None)
             if found is not function or (code and found.__code__ is not code):
                 return False
-            if base is None and name in states[owner]:
+            is_replaced = base is None and name in states[owner]
+            if is_replaced and not (name == "forward" and has_hub_forward(states[owner])):
                 return False
         for owner, name, function in self.bound:
             if getattr(getattr(owners[owner], name, None), "__func__", None) is not function:

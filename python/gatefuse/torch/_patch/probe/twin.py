@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, conv2d, conv3d, linear
 from torch.nn.utils.parametrize import is_parametrized
 
+from gatefuse.torch._patch.hub import has_hub_forward
 from gatefuse.torch._patch.probe.settings import (
     SCALARS,
     Mismatch,
@@ -221,7 +222,7 @@ class Twin:
                 self._reads.add((*path, name))
             state = object.__getattribute__(twin, "__dict__")
             is_data = name in vars(real) or not hasattr(getattr(type(real), name, None), "__get__")
-            if name == "forward" and is_dispatched(real):
+            if name == "forward" and (is_dispatched(real) or has_hub_forward(vars(real))):
                 is_data = False
             if path in self.projections and name in ("weight", "bias"):  # PEFT's are properties
                 is_data = True
@@ -304,8 +305,9 @@ class Twin:
             member = inspect.getattr_static(type(holder), name, None)
             is_child = isinstance(value, nn.Module)
             # A property counts as a method, and what it reads is watched too.
-            is_method = isinstance(member, (FunctionType, property)) and name not in getattr(
-                holder, "__dict__", ()
+            state = getattr(holder, "__dict__", {})
+            is_method = isinstance(member, (FunctionType, property)) and (
+                name not in state or (name == "forward" and has_hub_forward(state))
             )
             if is_module and name in _STORES:
                 watch.keys.append((owner, name, tuple(value)))
