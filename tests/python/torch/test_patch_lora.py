@@ -287,8 +287,9 @@ def in_four_bits(folder, device, dtype=torch.float32, **options):
     tiny("llama").save_pretrained(folder)
     options = {f"bnb_4bit_{name}": value for name, value in options.items()}
     quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+    # On a GPU, transformers would otherwise download kernels.
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=quantization, dtype=dtype, device_map=device
+        folder, quantization_config=quantization, dtype=dtype, device_map=device, use_kernels=False
     )
 
 
