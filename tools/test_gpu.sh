@@ -50,7 +50,7 @@ sanitize() {
     awk -v ignored="$ignored" '
       $0 ~ ignored { next }
       /=====.*(Error|Warning|access at)/ { failed = 1 }
-      /=====/ && failed && shown++ < 20 || /SUMMARY|passed|failed/
+      /=====/ && shown++ < 20 || /SUMMARY|passed|failed/
       END { exit failed }' | sed "s/^/$1: /"
 }
 kernels="tests/elementwise tests/quantize"
